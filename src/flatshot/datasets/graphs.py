@@ -6,20 +6,12 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor
 
+from flatshot.core.graph import Graph
 from flatshot.datasets.splitting import ClassSplit, EpisodeSize, Labelled, SplitOptions, draw_classes, plan
 from flatshot.datasets.tasks import Splits
 from flatshot.errors import FlatshotError
 
 GRAPH_EPISODE = EpisodeSize(ways=2, queries=5, test_queries=10)
-
-
-class Graph(NamedTuple):
-    """What a model needs beside node numbers."""
-
-    features: Tensor
-    """Float32 `[nodes, features]`."""
-    edges: Tensor
-    """Int64 `[2, edges]`, sorted: both directions of every link, once each, and no self loops."""
 
 
 class LabelledGraph(NamedTuple):

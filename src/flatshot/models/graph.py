@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from flatshot.datasets.graphs import Graph
+from flatshot.core.graph import Graph
 from flatshot.errors import FlatshotError, require_count, require_rate
 from flatshot.models.blueprints import built_in
 from flatshot.models.dense import hidden_layer_co_learner

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flatshot.datasets.graphs import Graph
+from flatshot.core.graph import Graph
 from flatshot.models.fields import field_of
 
 _FIELD = "Tensor nodes, Tensor features, Tensor edges, bool subgraphs, ScalarType dtype"

@@ -1,0 +1,1 @@
+"""Types that every other folder shares. Nothing here imports from them."""
