@@ -34,6 +34,7 @@ class Grouped:
     """Its `target` lists the `classes`, or has the `scale` of values, in which episodes give them."""
     times: Tensor | None = None
     names: Sequence[str] = ()
+    digest: str = ""
 
     def tasks(self, source: str, groups: ClassSplit, options: dict[str, Any]) -> Splits:
         origin = Origin(source, options, self.inputs)
