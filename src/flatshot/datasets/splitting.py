@@ -73,10 +73,12 @@ class Labelled:
     inputs: dict[str, Any]
     context: Nested = None
     names: Sequence[object] = ()
+    digest: str = ""
+    """Of the examples and their classes as given, before anything was fitted to them or computed from them."""
 
     def tasks(self, source: str, size: EpisodeSize, **options: Any) -> Splits:
         """The three splits, with an origin that records `size` and `options`."""
-        origin = Origin(source, size.options() | options, self.inputs)
+        origin = Origin(source, size.options() | options, self.inputs, self.digest)
 
         def tasks_of(split: str) -> ClassTasks:
             tasks = ClassTasks(

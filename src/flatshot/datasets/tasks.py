@@ -24,6 +24,8 @@ class Origin:
     """With these, `datasets.load(source, **options)` gives the same splits again."""
     inputs: dict[str, Any] = field(default_factory=dict)
     """What one input is: its `kind` ("image", "vector", ...), its `shape` and how raw input becomes one."""
+    digest: str = ""
+    """Of the data's content, so the same wherever it lies. Empty if that is not known."""
 
 
 class Tasks(ABC):
