@@ -1,7 +1,7 @@
 """Random numbers that are a pure function of a key.
 
-A key is an int64 tensor of any shape. Nothing here has state or leaves the device, so a draw is the same alone, in
-any batch, on any device and after a restart. The generator is SplitMix64 (Steele, Lea and Flood, 2014).
+A key is an int64 tensor of any shape. Nothing here has state, so a draw is the same alone, in any batch, on any
+device and after a restart. The generator is SplitMix64 (Steele, Lea and Flood, 2014).
 """
 
 import hashlib
@@ -12,6 +12,8 @@ from torch import Tensor
 
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+_MOST_RANKED = 10_000
+"""Above every benchmark's largest class. Changing it changes the episodes of stored runs."""
 
 
 def root(*labels: int | str) -> int:
@@ -44,12 +46,32 @@ def normal(key: Tensor, *shape: int) -> Tensor:
 def choose(key: Tensor, count: int, among: int, sizes: Tensor | None = None) -> Tensor:
     """`count` distinct numbers below `among`, in random order, of shape `[*key.shape, count]`.
 
-    `sizes`, shaped like `key`, gives each draw its own lower ceiling.
+    `sizes`, shaped like `key`, gives each draw its own lower ceiling. Past its ceiling, a draw is filler.
     """
+    if among <= _MOST_RANKED:
+        return _by_rank(key, count, among, sizes)
+    sizes = torch.full_like(key, among) if sizes is None else sizes
+    is_small = sizes <= _MOST_RANKED
+    ranked = _by_rank(key, count, max([count, *sizes[is_small].unique().tolist()]), sizes)
+    return torch.where(is_small[..., None], ranked, _in_turn(key, count, sizes))
+
+
+def _by_rank(key: Tensor, count: int, among: int, sizes: Tensor | None) -> Tensor:
+    """Gives every candidate a random rank, which takes few operations but room for them all."""
     ranks = _shift(_bits(key, among), 1)
     if sizes is not None:
         ranks = ranks.masked_fill(torch.arange(among, device=key.device) >= sizes[..., None], -1)
     return ranks.topk(count).indices
+
+
+def _in_turn(key: Tensor, count: int, sizes: Tensor) -> Tensor:
+    """Draws each number as a place among those that are left (a Lehmer code), in room for `count` alone."""
+    left = (sizes[..., None] - torch.arange(count, device=key.device)).clamp(min=1)
+    numbers = _shift(_bits(key, count), 1) % left
+    for turn in reversed(range(count - 1)):
+        later = numbers[..., turn + 1 :]
+        later += later >= numbers[..., turn, None]
+    return numbers
 
 
 def _bits(key: Tensor, count: int) -> Tensor:

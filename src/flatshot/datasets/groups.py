@@ -37,7 +37,7 @@ class Grouped:
     digest: str = ""
 
     def tasks(self, source: str, groups: ClassSplit, options: dict[str, Any]) -> Splits:
-        origin = Origin(source, options, self.inputs)
+        origin = Origin(source, options, self.inputs, self.digest)
         train, val, test = (GroupTasks(self, groups[split], split, origin) for split in SPLITS)
         return Splits(train, val, test)
 
