@@ -13,14 +13,16 @@ class Preset(NamedTuple):
     method: Method
     summary: str
     paper: str
+    own_settings: frozenset[str]
+    """The fields that it was registered with, which a data set's general defaults leave alone."""
 
 
 METHODS: dict[str, Preset] = {}
 
 
 def register(name: str, summary: str, paper: str = "", **parts: Any) -> None:
-    """Name a composition. `parts` are the fields of `Method`."""
-    METHODS[name] = Preset(Method(name, **parts), summary, paper)
+    """Name a composition. `parts` are fields of `Method`; a data set's defaults fill in only the others."""
+    METHODS[name] = Preset(Method(name, **parts), summary, paper, frozenset(parts))
 
 
 def method(name: str, **settings: Any) -> Method:
@@ -72,7 +74,9 @@ register("cl", "CML's ablation in which the co-learner adapts too", _CML, co_lea
 register("cml-noise", "CML's control: noise for the co-learner's gradient", _CML, co_learner=1.0, co_mode="noise")
 register("anil", "Only the head adapts", "Raghu et al., 2020", adapts="head")
 register("boil", "Only the body adapts", "Oh et al., 2021", adapts="body", inner_lr=0.5, inner_steps=1)
-register("meta-sgd", "Learns a rate for each weight", "Li et al., 2017", rates="per-weight", inner_steps=1)
+register(
+    "meta-sgd", "Learns a rate for each weight", "Li et al., 2017", rates="per-weight", inner_lr=0.1, inner_steps=1
+)
 register(
     "maml++",
     "Rates and norms for each step, and a loss on every step",
@@ -84,7 +88,14 @@ register(
 register(
     "cavia", "Only a context vector adapts", "Zintgraf et al., 2019", adapts="context", inner_lr=1.0, inner_steps=2
 )
-register("reptile", "Moves towards the adapted weights", "Nichol et al., 2018", solver=Reptile(), inner_lr=0.001)
+register(
+    "reptile",
+    "Moves towards the adapted weights",
+    "Nichol et al., 2018",
+    solver=Reptile(),
+    inner_lr=0.001,
+    inner_steps=5,
+)
 register("imaml", "Differentiates the inner optimum implicitly", "Rajeswaran et al., 2019", solver=Implicit())
 register("protonet", "Nearest class mean", "Snell et al., 2017", head="prototypes", inner_steps=0)
 register("matchingnet", "Attention over the support set", "Vinyals et al., 2016", head="matching", inner_steps=0)

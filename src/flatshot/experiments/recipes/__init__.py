@@ -2,7 +2,8 @@
 
 There is a TOML file for each kind of input. Its table `[all]` serves every data set of that kind, a table with a data
 set's name overrides it, and a method's name below either, as in `[all.boil]`, overrides both. In place of a method's
-name, `record` is what serves when neither a method nor any setting of one is given.
+name, `record` is what serves when neither a method nor any setting of one is given. What a method was
+registered with wins over all but a table of its own name.
 """
 
 import tomllib
@@ -11,10 +12,9 @@ from typing import Any
 
 from flatshot.errors import require_known
 from flatshot.experiments.settings import METHOD, Settings
-from flatshot.methods import METHODS, Method, Reptile
+from flatshot.methods import METHODS, Reptile
 
 _GENERAL = {"method": "dgs-maml", "norm": "support", "seed": 0, "episodes": 600, "validation_episodes": 200}
-_INNER_LOOP = ("inner_lr", "inner_steps", "test_steps")
 
 
 def recipe(kind: str, source: str, asked: Settings) -> Settings:
@@ -28,11 +28,11 @@ def recipe(kind: str, source: str, asked: Settings) -> Settings:
     record = {} if asked.given(METHOD) else under("record")
     method = asked.method or (general | record)["method"]
     require_known("method", method, METHODS)
-    # A method that brings its own inner loop keeps it.
-    preset = METHODS[method].method
-    if any(getattr(preset, key) != getattr(Method(), key) for key in _INNER_LOOP):
-        general = {key: value for key, value in general.items() if key not in _INNER_LOOP}
-    if isinstance(preset.solver, Reptile):
+    preset = METHODS[method]
+    general = {key: value for key, value in general.items() if key not in preset.own_settings}
+    if preset.method.is_metric:
+        general.pop("inner_lr", None)  # It has no inner loop.
+    if isinstance(preset.method.solver, Reptile):
         general.pop("outer_lr", None)  # That is a rate for Adam.
     values: dict[str, Any] = general | under(method) | record | {"method": method}
     if "pretrain_steps" in values and asked.steps is not None:

@@ -1,0 +1,37 @@
+import pytest
+
+import flatshot as fs
+from flatshot.experiments.recipes import recipe
+from flatshot.experiments.settings import Settings
+from flatshot.experiments.setup import make_method
+
+
+def resolved(name, kind, source):
+    method = make_method(recipe(kind, source, Settings(method=name)))
+    return method.inner_lr, method.inner_steps, method.clip
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, (0.01, 3, 5.0)),
+        ({"inner_steps": 2}, (0.01, 2, 5.0)),
+        ({"test_steps": 9}, (0.01, 3, 5.0)),
+        ({"inner_lr": 0.7, "clip": 1.0}, (0.7, 3, 1.0)),
+        ({"inner_lr": fs.Method.inner_lr, "inner_steps": fs.Method.inner_steps, "clip": None}, (0.1, 5, None)),
+    ],
+)
+def test_a_registered_method_keeps_its_own_settings_and_gets_the_data_sets_for_the_rest(settings, expected):
+    fs.methods.register("mine", "A user's own", **settings)
+    try:
+        assert resolved("mine", "table", "groups") == expected
+    finally:
+        del fs.methods.METHODS["mine"]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("maml", (0.3, 5)), ("meta-sgd", (0.1, 1)), ("reptile", (0.001, 5)), ("boil", (0.5, 1)), ("g-meta", (0.1, 20))],
+)
+def test_the_built_in_methods_inner_loops_on_a_graph(name, expected):
+    assert resolved(name, "node", "cora")[:2] == expected
