@@ -13,6 +13,7 @@ import flatshot as fs
 from flatshot import analysis
 from flatshot.analysis.bounds import SPREADS, largest_rate
 from flatshot.datasets import Tasks
+from flatshot.report.findings import TASKS, examine
 
 RATE = 0.1
 
@@ -48,6 +49,28 @@ def test_sharpness_and_curvature_of_a_quadratic(name):
     assert curvature.top_eigenvalue == pytest.approx(float(torch.linalg.eigvalsh(hessian)[-1]), rel=1e-4)
     assert curvature.smoothness == curvature.top_eigenvalue
     assert abs(curvature.trace - hessian.trace()) < 1.5 * curvature.trace_ci95 < 0.2 * hessian.trace()
+
+
+@pytest.mark.parametrize("delta", [0.02, 2.0])
+def test_the_surrogate_gap_is_that_of_the_papers_equation_6(delta):
+    case = LeastSquares()
+    slope = torch.func.grad(case.outer_loss)
+    gradient = slope(case.theta)
+    perturbed = case.theta + 0.3 * gradient / gradient.norm() - delta * gradient
+    gap, cosine = analysis.sharpness(case.learner, case.episodes, alpha=0.3, delta=delta)
+    assert gap == pytest.approx(float(case.outer_loss(perturbed) - case.outer_loss(case.theta)))
+    assert cosine == pytest.approx(float(F.cosine_similarity(gradient, slope(perturbed), dim=0)))
+
+
+def test_the_report_measures_the_gap_at_the_runs_own_delta(tmp_path):
+    data = fs.datasets.load("sinusoid")
+    method = fs.method("dgs-maml", outer_delta=0.003, inner_lr=0.01, inner_steps=1)
+    learner = fs.Learner(fs.models.mlp(width=4), method, engine=fs.Engine("plain"))
+    learner.fit(data.train, steps=1)
+    learner.save(tmp_path / "run")
+    found, episodes = examine("run", tmp_path / "run", "cpu"), data.val.sample(TASKS, seed=learner.seed)
+    assert found.results["sharpness"] == pytest.approx(analysis.sharpness(learner, episodes, delta=0.003))
+    assert found.results["gap_without_delta"] == pytest.approx(analysis.sharpness(learner, episodes).surrogate_gap)
 
 
 def test_curvature_of_a_relu_network_in_float32_is_that_of_its_exact_hessian():

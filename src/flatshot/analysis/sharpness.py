@@ -14,7 +14,7 @@ from flatshot.episodes import Episodes
 from flatshot.errors import FlatshotError, require_count
 from flatshot.evaluation import half_interval
 from flatshot.learner import Learner
-from flatshot.methods import SAM, Unrolled
+from flatshot.methods import SAGM, Unrolled
 from flatshot.methods.bilevel import biases
 from flatshot.methods.outer import MetaBatch
 
@@ -24,7 +24,7 @@ _DIFFERENCE = 1e-9
 
 class Sharpness(NamedTuple):
     surrogate_gap: float
-    """F(θ + α g/‖g‖) − F(θ)."""
+    """F(θ + α g/‖g‖ − δ g) − F(θ)."""
     cosine: float
     """Between the gradients at those two points."""
 
@@ -37,11 +37,13 @@ class Curvature(NamedTuple):
     trace_ci95: float
 
 
-def sharpness(learner: Learner, episodes: Episodes, alpha: float = 0.05) -> Sharpness:
+def sharpness(learner: Learner, episodes: Episodes, alpha: float = 0.05, delta: float = 0.0) -> Sharpness:
+    """The surrogate gap of DGS-MAML's equation 6. At `delta` = 0 it is GSAM's, the rise within a radius `alpha`."""
+    direction = SAGM(alpha, delta)
     outer, theta = true_outer_loss(learner, episodes)
     loss, gradient = outer.loss_and_gradient(theta)
     movable = len(is_bias := biases(outer.problem.theta, theta.device))
-    offset = F.pad(SAM(alpha).offset(gradient[:movable], theta[:movable], is_bias), (0, len(theta) - movable))
+    offset = F.pad(direction.offset(gradient[:movable], theta[:movable], is_bias), (0, len(theta) - movable))
     perturbed_loss, perturbed = outer.loss_and_gradient(theta + offset)
     return Sharpness(float(perturbed_loss - loss), cosine(gradient, perturbed))
 

@@ -13,6 +13,7 @@ from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import choose_device
 from flatshot.learner import Learner
 from flatshot.loading import load
+from flatshot.methods import SAGM
 
 TASKS = 4
 """The number of validation tasks on which losses and gradients are measured."""
@@ -24,13 +25,15 @@ class Findings:
     description: dict[str, Any]
     history: list[dict[str, Any]]
     results: dict[str, Any] = field(default_factory=dict)
-    """By the name of the function in `flatshot.analysis`."""
+    """By the name of the function in `flatshot.analysis`, but for `gap_without_delta`."""
     left_out: list[str] = field(default_factory=list)
     """Why others are missing."""
+    delta: float = SAGM.delta
+    """The δ of the surrogate gap: the run's own outer one, if it has one."""
 
-    def attempt(self, diagnostic: Callable[..., Any], *arguments: Any) -> None:
+    def attempt(self, diagnostic: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         try:
-            self.results[diagnostic.__name__] = diagnostic(*arguments)
+            self.results[diagnostic.__name__] = diagnostic(*arguments, **options)
         except FlatshotError as error:
             self.left_out.append(f"{diagnostic.__name__}: {error}")
 
@@ -45,7 +48,12 @@ def examine(name: str, folder: Path, device: str | None) -> Findings:
         findings.left_out.append(f"diagnostics: {error}")
         return findings
     learner.history, episodes = findings.history, validation.sample(TASKS, seed=learner.seed)
-    for diagnostic in (analysis.sharpness, analysis.curvature, analysis.landscape, analysis.cka):
+    findings.delta = learner.method.outer.settings().get("delta", findings.delta)
+    findings.attempt(analysis.sharpness, learner, episodes, delta=findings.delta)
+    if "sharpness" in findings.results:
+        # Runs may differ in δ, so this is the gap that compares them.
+        findings.results["gap_without_delta"] = analysis.sharpness(learner, episodes).surrogate_gap
+    for diagnostic in (analysis.curvature, analysis.landscape, analysis.cka):
         findings.attempt(diagnostic, learner, episodes)
     findings.attempt(analysis.score_by_inner_steps, learner, validation)
     if learner.method.co_learner:

@@ -57,6 +57,8 @@ def _sharpness(run: Findings) -> dict[str, str] | None:
         return None
     return {
         "Method": run.name,
+        "Gap at δ = 0": f"{run.results['gap_without_delta']:.3g}",
+        "δ": f"{run.delta:g}",
         "Surrogate gap": f"{sharpness.surrogate_gap:.3g}",
         "Cosine of g and g_p": f"{sharpness.cosine:.3f}",
         "Top eigenvalue": f"{curvature.top_eigenvalue:.4g}",
