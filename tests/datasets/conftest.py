@@ -2,6 +2,7 @@ import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ def data_folder(tmp_path, monkeypatch):
         return send(session, request, **options)
 
     monkeypatch.setattr(requests.Session, "send", send_to_loopback)
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))  # Between retries.
     return tmp_path / "data"
 
 
@@ -45,6 +47,10 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         name = self.path[1:]
         self.server.asked.append(name)
+        self.server.agents.append(self.headers["User-Agent"])
+        if self.server.errors:
+            self.send_error(self.server.errors.pop(0))
+            return
         if name not in self.server.files:
             self.send_error(404)
             return
@@ -59,9 +65,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server():
-    """Serves `server.files` at `server.url`, and lists what it was `asked` for."""
+    """Serves `server.files` at `server.url`, after any `errors`, and lists what it was `asked` for."""
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.asked, server.withheld_bytes = {}, [], 0
+        server.errors, server.agents = [], []
         server.url = f"http://127.0.0.1:{server.server_port}/"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from flatshot import datasets
+from flatshot import __version__, datasets
 from flatshot.datasets.downloads import fetch
 from flatshot.errors import FlatshotError
 
@@ -39,6 +39,19 @@ def test_a_bad_download_is_named_and_leaves_no_file(files, withheld_bytes, cause
         fetch("set", server.url, CHECKSUMS)
     assert "\n" not in str(refusal.value)
     assert not list((data_folder / "set").iterdir())
+
+
+def test_a_download_names_flatshot_and_outlasts_a_busy_server(server):
+    server.files["file.bin"], server.errors = CONTENTS, [503, 429, 502]
+    assert fetch("set", server.url, CHECKSUMS)[0].read_bytes() == CONTENTS
+    assert server.agents == [f"flatshot/{__version__}"] * 4
+
+
+def test_a_download_that_is_always_cut_short_is_tried_four_times(server):
+    server.files["file.bin"], server.withheld_bytes = CONTENTS[:-5000], 5000
+    with pytest.raises(FlatshotError, match="it was cut short"):
+        fetch("set", server.url, CHECKSUMS)
+    assert server.asked == ["file.bin"] * 4
 
 
 def test_without_a_network_the_error_says_which_files_to_put_where(data_folder):

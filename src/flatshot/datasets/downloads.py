@@ -9,10 +9,14 @@ import pooch
 import requests
 from rich.progress import DownloadColumn, Progress
 
+from flatshot import __version__
 from flatshot.datasets.progress import progress_bar
 from flatshot.errors import FlatshotError
 
 _TIMEOUT_SECONDS = 30
+_RETRIES = 3
+# Zenodo has refused the one that requests sends.
+_HEADERS = {"User-Agent": f"flatshot/{__version__}"}
 
 
 def data_folder() -> Path:
@@ -56,12 +60,14 @@ def _download(url: str, path: Path, md5: str | None, check: Callable[[Path], obj
     def download_and_check(url: str, partial: str, _: object) -> None:
         with progress_bar(DownloadColumn()) as progress:
             bar = _PoochBar(progress, f"Downloading {path.name}")
-            pooch.HTTPDownloader(progressbar=bar, chunk_size=2**16, timeout=_TIMEOUT_SECONDS)(url, partial, None)
+            download = pooch.HTTPDownloader(bar, chunk_size=2**16, timeout=_TIMEOUT_SECONDS, headers=_HEADERS)
+            download(url, partial, None)
         _check_download(Path(partial), md5, check)
 
     pooch.get_logger().setLevel("WARNING")
     path.parent.mkdir(parents=True, exist_ok=True)
-    pooch.retrieve(url, known_hash=None, fname=path.name, path=path.parent, downloader=download_and_check)
+    source = pooch.Pooch(path.parent, "", {path.name: None}, urls={path.name: url}, retry_if_failed=_RETRIES)
+    source.fetch(path.name, downloader=download_and_check)
 
 
 def _check_download(path: Path, md5: str | None, check: Callable[[Path], object] | None) -> None:
