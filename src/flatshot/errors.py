@@ -17,6 +17,10 @@ class DivergedError(FlatshotError):
     """A loss or a gradient was not finite. The weights were left as they were."""
 
 
+class FlatshotWarning(UserWarning):
+    """Something about an answer that the user should know. The command line prints it as one line."""
+
+
 def require_known(kind: str, name: str, known: Collection[str]) -> None:
     """Refuse a name that is not among `known`, suggesting the nearest."""
     if name in known:

@@ -7,7 +7,7 @@ import typer
 
 import flatshot
 from flatshot.cli import catalogue, comparing, predicting, reproducing, training
-from flatshot.cli.output import printable
+from flatshot.cli.output import printable, warnings_as_lines
 from flatshot.errors import FlatshotError
 
 app = typer.Typer(
@@ -42,7 +42,8 @@ def main(arguments: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
     try:
-        return app(arguments, prog_name="flatshot", standalone_mode=False) or 0
+        with warnings_as_lines():
+            return app(arguments, prog_name="flatshot", standalone_mode=False) or 0
     except typer.TyperException as error:
         message = error.format_message()
     except (FlatshotError, OSError) as error:

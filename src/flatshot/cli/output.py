@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import re
+import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -15,6 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
+from flatshot.errors import FlatshotWarning
 from flatshot.experiments.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 15
@@ -30,6 +33,22 @@ def printable(text: str) -> str:
     return re.sub(
         r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text
     )
+
+
+@contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """flatshot's own warnings are about the user's data, so a line of source code would only confuse."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+        if issubclass(category, FlatshotWarning):
+            print("warning:", printable(str(message)), file=sys.stderr)
+        else:
+            show_others(message, category, *place, **more)
+
+    with warnings.catch_warnings(action="always", category=FlatshotWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def print_json(value: Any) -> None:

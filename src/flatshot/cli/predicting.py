@@ -35,6 +35,8 @@ def predict(
         runs.require_unused(save)
     answerer = Answerer(run, support, device)
     rows = answerer.rows(inputs or [])
+    if blank := sum(row["prediction"] is None for row in rows):
+        Terminal().say(f"blank texts, which get no prediction: {blank:,}")
     if save:
         answerer.predictor().save(save)
         Terminal().say(f"saved the predictor in {save}")
@@ -44,7 +46,8 @@ def predict(
     if as_json:
         print_json(rows)
     elif rows and not out:
-        print_rows([{key: row[key] for key in row if key != "probabilities"} for row in rows], as_json=False)
+        shown = [{key: "" if row[key] is None else row[key] for key in row if key != "probabilities"} for row in rows]
+        print_rows(shown, as_json=False)
 
 
 def export(

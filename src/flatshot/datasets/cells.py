@@ -1,23 +1,26 @@
-"""What a table's cells mean: numbers, dates or names. Whatever could be read two ways is refused."""
+"""Everything that one cell could mean, taken by itself. A column's reading chooses among these."""
 
 import math
 import re
 import unicodedata
-import warnings
 from collections.abc import Iterable
-from itertools import chain
+from datetime import date
+from decimal import Decimal
+from numbers import Real
+from typing import Any, TypeAlias
 
-import torch
-from torch import Tensor
-
-from flatshot.datasets.table_files import Cell, Table
 from flatshot.extras import need
 
-_MISSING = re.compile(r"|n/?a|nan|nat|null|none|[-–—?.]|#[a-z/0]+[!?]?", re.IGNORECASE)
-_DATE = re.compile(
-    r"\d{1,4}([-/.])\d\d?\1\d{1,4}(?![.\d])|\d{4}-\d\d$|\d\d?[ -][a-z]{3,9}[ -]\d\d|[a-z]{3,9} \d\d?, \d{4}",
-    re.IGNORECASE,
-)
+Cell: TypeAlias = str | int | float
+"""Text, which is empty if the value is missing, or a number that the file stores as one."""
+
+_EMPTIED_BY_PANDAS = re.compile(r"|#?n/?a|<na>|-?nan|null|none", re.IGNORECASE)
+_GAP = re.compile(rf"{_EMPTIED_BY_PANDAS.pattern}|nat|[-–—?.]|#[a-z/0]+[!?]?", re.IGNORECASE)
+_PLAIN_DATE = re.compile(r"\d{4}-\d\d$|\d\d?[ -][a-z]{3,9}[ -]\d\d|[a-z]{3,9} \d\d?, \d{4}", re.IGNORECASE)
+_DATE = re.compile(rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}(?![.\d])|{_PLAIN_DATE.pattern}", re.IGNORECASE)
+_YEAR_FIRST = re.compile(r"(\d{4})([-/.]|(?=\d{4}))(\d\d?)\2(\d\d?)(?!\d)(.*)")
+YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)(.*)")
+_DAYS_BEFORE_1970, _SECONDS_A_DAY = 25_569, 86_400
 _NUMBER_BY_MARK = {
     mark: re.compile(
         rf"[+-]?(?=[{mark}]?\d)\d*([{mark}]\d*)?([eE][+-]?\d+)?"
@@ -25,33 +28,27 @@ _NUMBER_BY_MARK = {
     )
     for mark, other in (".,", ",.")
 }
+_AS_PLAIN = {mark: str.maketrans(mark, ".", f"{other} '") for mark, other in (".,", ",.")}
 _CURRENCIES_AND_PERCENT = "$€£¥% "
 _WHOLE = re.compile(r"(-?\d+)[.,]0")
+_CODE = re.compile(r"[+-]?(?=\.?\d)\d*(\.\d*|,(?!\d{3}$)\d+)?(e[+-]?\d{1,3})?")
 
 
-def holds_numbers(table: Table, column: str) -> bool:
-    """Whether at least half of the column's different values are numbers or dates, so that the rest are mistakes."""
-    present = _present(table.columns[column])
-    return 2 * sum(bool(_readings(cell) or _DATE.match(str(cell))) for cell in present) >= len(present)
+def as_cell(value: Any) -> Cell:
+    if not isinstance(value, str | bool) and isinstance(value, Real | Decimal):
+        number: Any = value
+        return int(number) if math.isfinite(number) and number == int(number) else float(number)
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
-def read_numbers(table: Table, column: str, advice: str = "") -> Tensor:
-    """Float64, with NaN where a value is missing. Dates count days as spreadsheets do."""
-    present = _present(table.columns[column])
-    if any(isinstance(cell, str) and _DATE.match(cell) and not _readings(cell) for cell in present):
-        values = _dates(table, column, present, advice)
-    else:
-        values = _numbers(table, column, present, advice)
-    return torch.tensor([values.get(cell, math.nan) for cell in table.columns[column]], dtype=torch.float64)
+def is_gap(cell: Cell) -> bool:
+    """Whether it stands for a missing value among numbers or dates."""
+    return isinstance(cell, str) and bool(_GAP.fullmatch(cell))
 
 
-def read_names(table: Table, column: str) -> list[str]:
-    """The cells as classes, groups or categories. "NA" and "None" are names, except among numbers."""
-    cells = table.columns[column]
-    present = _present(cells)
-    kept = present if all(map(_readings, present)) else set(cells)
-    names = {cell: as_name(cell) for cell in kept}
-    return [names.get(cell, "") for cell in cells]
+def filled(cells: Iterable[Cell]) -> list[Cell]:
+    """The different cells that are not gaps, in order."""
+    return [cell for cell in dict.fromkeys(cells) if not is_gap(cell)]
 
 
 def as_name(cell: Cell) -> str:
@@ -62,60 +59,64 @@ def as_name(cell: Cell) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
-def _present(cells: Iterable[Cell]) -> list[Cell]:
-    return [cell for cell in dict.fromkeys(cells) if not (isinstance(cell, str) and _MISSING.fullmatch(cell))]
+def as_retyped(name: str) -> str:
+    """What is left of a name once pandas or a spreadsheet has guessed its type: 1234 of 01234, and nothing of NA."""
+    name = name.casefold()
+    if _CODE.fullmatch(name):
+        return "/".join(map(str, Decimal(name.replace(",", ".")).as_integer_ratio())).removesuffix("/1")
+    return "" if _EMPTIED_BY_PANDAS.fullmatch(name) else name.removesuffix(" 00:00:00")
 
 
-def _readings(cell: Cell) -> dict[str, float]:
+def number_by_mark(cell: Cell) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a number."""
     if not isinstance(cell, str):
         return dict.fromkeys(".,", cell)
     text = unicodedata.normalize("NFKC", cell).replace("−", "-").strip(_CURRENCIES_AND_PERCENT)
     return {
-        mark: float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(",", "."))
+        mark: float(text.translate(_AS_PLAIN[mark]))
         for mark, pattern in _NUMBER_BY_MARK.items()
         if pattern.fullmatch(text)
     }
 
 
-def _numbers(table: Table, column: str, cells: list[Cell], advice: str) -> dict[Cell, float]:
-    values, mark = {}, None
-    for cell in cells:
-        readings = _readings(cell)
-        if not readings or not all(map(math.isfinite, readings.values())):
-            raise table.refuse(column, cell, f"is not a finite number; correct or empty the cell{advice}")
-        if len(set(readings.values())) > 1:
-            mark = mark or _decimal_mark(table, column, cell)
-            readings = {mark: readings[mark]}
-        values[cell] = readings.popitem()[1]
-    return values
+def marks_shown(cells: Iterable[Cell]) -> set[str]:
+    """The decimal marks of those cells that are numbers under one mark only."""
+    # Programs write exponents with a point whatever the language, so those say nothing.
+    plain = (number_by_mark(cell) for cell in set(cells) if isinstance(cell, str) and "e" not in cell.lower())
+    return {mark for values in plain if len(values) == 1 for mark in values}
 
 
-def _decimal_mark(table: Table, column: str, doubtful: Cell) -> str:
-    """For a number like 1,234: the mark that the column's other numbers use, or else the table's."""
-    for cells in (table.columns[column], chain(*table.columns.values())):
-        # Programs write exponents with a point whatever the language, so those say nothing.
-        plain = (_readings(cell) for cell in set(cells) if isinstance(cell, str) and "e" not in cell.lower())
-        if len(marks := {mark for readings in plain if len(readings) == 1 for mark in readings}) == 1:
-            return marks.pop()
-    if "." in str(doubtful) and table.delimiter != ";":
-        return "."
-    raise table.refuse(column, doubtful, "could have a decimal or a thousands mark; write it as 1234 or 1.2340")
+def looks_like_date(cell: Cell) -> bool:
+    return isinstance(cell, str) and bool(_DATE.match(cell)) and not number_by_mark(cell)
 
 
-def _dates(table: Table, column: str, cells: list[Cell], advice: str) -> dict[Cell, float]:
-    pandas, texts = need("pandas"), list(map(str, cells))
-    with warnings.catch_warnings(action="ignore"):  # pandas warns when the day's place is not the one asked for.
-        guesses = {pandas.tseries.api.guess_datetime_format(texts[0], dayfirst) for dayfirst in (False, True)}
-    # A date that starts with its year never has the day next.
-    forms = ["ISO8601"] if texts[0][:4].isdigit() else sorted(filter(None, guesses)) or ["ISO8601"]
-    attempts = [pandas.to_datetime(texts, format=form, errors="coerce", utc=True) for form in forms]
-    best, *others = sorted(attempts, key=lambda dates: dates.isna().sum())
-    if best.hasnans:
-        problem = f"is not a date like the others; write dates as 2024-01-31{advice}"
-        raise table.refuse(column, cells[best.isna().argmax()], problem)
-    if others and not others[0].hasnans and (differs := best != others[0]).any():
-        problem = "could have the day or the month first; write dates as 2024-01-31"
-        raise table.refuse(column, cells[differs.argmax()], problem)
-    days = (best - pandas.Timestamp("1899-12-30", tz="UTC")) / pandas.Timedelta(days=1)
-    return dict(zip(cells, days.tolist(), strict=True))
+def days_by_order(text: str) -> dict[str, float]:
+    """Days since 1899-12-30 under each order, such as `d/m` or `m.d`, that gives a date. `""` needs no order."""
+    if found := YEAR_LAST.fullmatch(text):
+        first, separator, second, year, clock = found.groups()
+        if len(year) == 2:
+            year = f"{19 if year >= '69' else 20}{year}"  # As POSIX has it.
+        days = {
+            f"d{separator}m": _days_of_parts(year, second, first, clock),
+            f"m{separator}d": _days_of_parts(year, first, second, clock),
+        }
+    elif found := _YEAR_FIRST.fullmatch(text):
+        days = {"": _days_of_parts(*found.group(1, 3, 4, 5))}
+    else:
+        days = {"": _days(text) if _PLAIN_DATE.match(text) else None}
+    return {order: count for order, count in days.items() if count is not None}
+
+
+def _days_of_parts(year: str, month: str, day: str, clock: str) -> float | None:
+    try:
+        # pandas would swap a day and a month that do not fit.
+        return _days(date(int(year), int(month), int(day)).isoformat() + clock)
+    except ValueError:
+        return None
+
+
+def _days(text: str) -> float | None:
+    try:
+        return float(need("pandas").Timestamp(text).timestamp()) / _SECONDS_A_DAY + _DAYS_BEFORE_1970
+    except ValueError:
+        return None

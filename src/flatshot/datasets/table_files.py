@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import os
 import re
 import tempfile
@@ -10,22 +9,21 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
+from flatshot.datasets.cells import Cell, as_cell, marks_shown
 from flatshot.errors import FlatshotError
 from flatshot.extras import need
-
-Cell: TypeAlias = str | int | float
-"""Text, which is empty if the value is missing, or a number that the file stores as one."""
 
 MOST_BYTES, MOST_CELLS = 500_000_000, 50_000_000
 _WORKBOOKS, _PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_PARQUET)
 _LAST_HEADER_ROW = 50
 _SNIFFED_LINES = 2000
+_NO_DELIMITER = "\x1f"
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,17 @@ class Table:
             raise FlatshotError(f"{self.source} has no column {name!r}; it has {_some(self.columns)}")
         return found
 
-    def refuse(self, column: str, cell: Cell, problem: str) -> FlatshotError:
+    def locate(self, column: str, cell: Cell) -> str:
         row = self.rows[self.columns[column].index(cell)]
-        return FlatshotError(f"{self.source}, row {row}, column {column!r}: {str(cell)[:40]!r} {problem}")
+        return f"{self.source}, row {row}, column {column!r}: {str(cell)[:40]!r}"
+
+    def refuse(self, column: str, cell: Cell, problem: str) -> FlatshotError:
+        return FlatshotError(f"{self.locate(column, cell)} {problem}")
+
+    @cached_property
+    def decimal_marks(self) -> dict[str, set[str]]:
+        """Those that each column's cells leave no doubt of."""
+        return {name: marks_shown(cells) for name, cells in self.columns.items()}
 
 
 def column_key(name: str) -> str:
@@ -63,7 +69,7 @@ def match_column(name: str, columns: Collection[str]) -> str | None:
 def read_table(source: Any, needed: Sequence[str]) -> Table:
     """A file or a data frame. The `needed` columns tell the header from a title, and the right sheet from notes."""
     if not isinstance(source, str | os.PathLike):
-        return _from_frame(source, "the data frame")
+        return _from_frame(_as_frame(source, needed), "the data frame")
     path = Path(source).expanduser()
     if not path.is_file():
         raise FlatshotError(f"there is no file {path}")
@@ -86,12 +92,19 @@ def _read_delimited(path: Path, needed: Sequence[str]) -> Table:
     text = path.read_text(encoding="utf-8-sig")
     delimiter = _sniff_delimiter(text)
     _require_size(str(path), text.count(delimiter))
+    grid = _split(path, text, delimiter)
+    if (top := _find_header(grid, needed)) is not None and len(grid[top]) == 1:
+        return _from_grid(str(path), _split(path, text, _NO_DELIMITER), needed)  # A comma is then part of its cell.
+    return _from_grid(str(path), grid, needed, delimiter)
+
+
+def _split(path: Path, text: str, delimiter: str) -> list[list[str]]:
     grid: list[list[str]] = []
     try:
         grid.extend(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True))
     except csv.Error as error:
         raise FlatshotError(f"{path}, row {len(grid) + 1}: {error}; check its quotation marks") from None
-    return _from_grid(str(path), grid, needed, delimiter)
+    return grid
 
 
 def _sniff_delimiter(text: str) -> str:
@@ -124,11 +137,28 @@ def _read_parquet(path: Path) -> Table:
         return _from_frame(file.read().to_pandas(), str(path))
 
 
-def _from_frame(rows: Any, source: str) -> Table:
+def _as_frame(rows: Any, needed: Sequence[str]) -> Any:
+    rows = [rows] if isinstance(rows, Mapping) else rows
+    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
+        rows = [_with_keys(row, needed, number) for number, row in enumerate(rows, 1)]
     try:
-        frame = need("pandas").DataFrame([rows] if isinstance(rows, Mapping) else rows)
+        # As objects, or one row's gap would turn the others' long codes into floats.
+        return need("pandas").DataFrame(rows, dtype=object)
     except (TypeError, ValueError) as error:
         raise FlatshotError(f"expected a table's path, a data frame or a list of dicts: {error}") from None
+
+
+def _with_keys(row: Mapping[Any, Any], needed: Sequence[str], number: int) -> dict[str, Any]:
+    """pandas would make a gap of a key that only other rows have."""
+    named = dict(zip(_as_names(row), row.values(), strict=True))
+    for name in needed:
+        if (key := match_column(name, named)) is None:
+            raise FlatshotError(f"row {number} has no column {name!r} (a gap is None); it has {_some(named)}")
+        named[name] = named.pop(key)
+    return named
+
+
+def _from_frame(frame: Any, source: str) -> Table:
     _require_size(source, frame.size)
     frame = frame.reset_index(drop=not any(frame.index.names) or frame.index.names[0] in frame.columns)
     columns = [column.astype(object).where(column.notna(), "").tolist() for _, column in frame.items()]
@@ -144,7 +174,9 @@ def _from_grid(source: str, grid: list[list[Any]], needed: Sequence[str], delimi
         raise FlatshotError(f"{source} has no column {lacking!r}; it has {_some(filter(None, likeliest))}")
     header = _as_names(grid[top])
     width = max(place for place, name in enumerate(header, 1) if name)
-    body = {number: row for number, row in enumerate(grid[top + 1 :], top + 2) if any(map(_is_filled, row))}
+    below = enumerate(grid[top + 1 :], top + 2)
+    # In a table of one column, an empty cell is a row with a gap.
+    body = {number: row for number, row in below if any(map(_is_filled, row)) or (width == 1 and row == [""])}
     for number, row in body.items():
         if len(row) < width or (delimiter and any(map(_is_filled, row[width:]))):
             raise FlatshotError(f"{source}, row {number}, has {len(row)} cells, and the header has {width}")
@@ -168,12 +200,6 @@ def _named(
 def _find_header(grid: list[list[Any]], needed: Sequence[str]) -> int | None:
     rows = enumerate(map(_as_names, grid[:_LAST_HEADER_ROW]))
     return next((place for place, names in rows if all(match_column(name, names) for name in needed)), None)
-
-
-def as_cell(value: Any) -> Cell:
-    if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
-        return int(value) if math.isfinite(value) and value == int(value) else float(value)
-    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def _as_names(row: Iterable[Any]) -> list[str]:

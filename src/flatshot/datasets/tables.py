@@ -2,7 +2,8 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -10,14 +11,27 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from flatshot.datasets.cells import holds_numbers, read_names, read_numbers
-from flatshot.datasets.columns import RowEncoder, fit_columns, read_columns
+from flatshot.datasets.cells import is_gap
+from flatshot.datasets.columns import (
+    CategoryFeature,
+    Feature,
+    NameColumn,
+    NumberFeature,
+    QuantityColumn,
+    RowEncoder,
+    fit_features,
+    read_features,
+)
+from flatshot.datasets.counters import is_saved_index, numbers_the_rows
 from flatshot.datasets.features import Pretrained
 from flatshot.datasets.groups import Grouped, plan_groups
+from flatshot.datasets.identity import digest_of, without_copies
+from flatshot.datasets.readings import Dates, Names, fit_quantities, holds_quantities, in_one_case
 from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, plan
 from flatshot.datasets.table_files import Table, read_table
+from flatshot.datasets.table_spec import ClassTarget, TableSpec, ValueTarget
 from flatshot.datasets.tasks import Splits, Store
-from flatshot.datasets.texts import Ngrams, read_texts
+from flatshot.datasets.texts import Ngrams, read_texts, wording
 from flatshot.errors import FlatshotError, require_known
 
 _MOST_CLASSES = 1000
@@ -54,6 +68,18 @@ class Roles:
         return {name: value for name, value in asdict(self).items() if value is not None}
 
 
+@dataclass(frozen=True)
+class _Rows:
+    """What each row of a table is, and the rows of each task: a group, or else a class."""
+
+    labels: list[str] | None
+    """`None` if the target is values."""
+    texts: list[str] | None
+    times: Tensor | None
+    members: dict[str, Tensor]
+    notes: list[str]
+
+
 def load_table(
     source: Any,
     roles: Roles,
@@ -61,7 +87,7 @@ def load_table(
     prepared_as: dict[str, Any] | None,
     **options: Unpack[SplitOptions],
 ) -> Splits:
-    """Whatever is fitted sees the training rows alone, and nothing is if `prepared_as` gives a run's own inputs."""
+    """Scaling and categories see the training rows alone, and nothing is fitted if `prepared_as` is a run's inputs."""
     path = str(Path(source).expanduser().resolve()) if isinstance(source, str | os.PathLike) else ""
     if roles.target is None:
         raise FlatshotError(f"{path or 'this'} is not a folder, so it is read as a table; name its target column")
@@ -73,48 +99,108 @@ def load_table(
     target = table.find(roles.target)
     if target in [table.find(name) for name in (roles.group, roles.time, roles.text, *(roles.features or ())) if name]:
         raise FlatshotError(f"column {target!r} is the target, so it cannot also be an input, the group or the time")
-    labels, names = read_names(table, target), [f"row {row}" for row in table.rows]
-    kept = [place for place, label in enumerate(labels) if label]
-    if roles.text:
-        texts = read_texts(table, roles.text)
-        kept, names = (
-            [place for place in kept if texts[place]],
-            [f"{a}: {b}" for a, b in zip(names, texts, strict=True)],
-        )
-    members = _members(read_groups(table, roles.group, kept) if roles.group else labels, kept)
-    times = read_times(table, roles.time, kept) if roles.time else None
+    spec = TableSpec.from_json(prepared_as) if prepared_as else _fit_roles(table, roles, target)
+    if not spec.has_readings:
+        spec = spec.with_readings_of(table)
+    rows = _read_rows(table, spec)
 
-    if roles.group:
-        split, recorded = plan_groups(members, times, **options)
+    if spec.group:
+        split, recorded = plan_groups(rows.members, rows.times, **options)
     else:
-        _require_classes(table, target, members, roles)
-        split, size, recorded = plan({name: len(rows) for name, rows in members.items()}, {}, EpisodeSize(), **options)
-    training = [members[name] for name in split["train"]]
-    store, inputs = _prepare(table, roles, torch.cat(training), pretrained, prepared_as)
+        _require_classes(table, target, rows.members, roles)
+        sizes = {name: len(numbers) for name, numbers in rows.members.items()}
+        with _explaining(rows.notes):
+            split, size, recorded = plan(sizes, {}, EpisodeSize(), **options)
     recorded |= roles.given() | (pretrained.options() if pretrained else {})
+    counters: list[str] = []
+    if not prepared_as:
+        training = [rows.members[name] for name in split["train"]]
+        spec = replace(spec, target=_scaled(table, spec.target, training))
+        if not spec.text:
+            features, counters = _choose_features(table, roles, torch.cat(training), len(rows.members))
+            spec = replace(spec, features=features)
 
-    if roles.group:
-        about = prepared_as["target"] if prepared_as else _fit_target(table, target, roles.target_type, training)
-        inputs |= {"target": about, "group": table.find(roles.group), "time": roles.time and table.find(roles.time)}
-        grouped = Grouped(store, _read_targets(table, target, about), members, inputs, times, names)
+    store, inputs = _prepare(table, spec, rows.texts, pretrained)
+    names = [f"row {row}" for row in table.rows]
+    if rows.texts:
+        names = [f"{name}: {text}" for name, text in zip(names, rows.texts, strict=True)]
+    digest = _digest(table, spec, rows)
+    if spec.group:
+        grouped = Grouped(store, _read_targets(table, spec.target), rows.members, inputs, rows.times, names, digest)
         splits = grouped.tasks(path, split, recorded)
     else:
-        inputs["target"] = {"name": target}
-        splits = Labelled(store, members, split, inputs, names=names).tasks(path, size, **recorded)
-    used = sum(len(members[name]) for names in split.values() for name in names)
-    return replace(splits, notes=_notes(inputs, len(labels) - len(kept), len(kept) - used))
+        splits = Labelled(store, rows.members, split, inputs, names=names, digest=digest).tasks(path, size, **recorded)
+    alone = sum(len(rows.members[name]) for name in rows.members.keys() - set[str]().union(*split.values()))
+    return replace(splits, notes=_notes(spec, counters, rows.notes, alone))
 
 
-def read_groups(table: Table, column: str, rows: Iterable[int]) -> list[str]:
-    groups = read_names(table, column := table.find(column))
-    _require_filled(table, column, (row for row in rows if not groups[row]))
+def _fit_roles(table: Table, roles: Roles, target: str) -> TableSpec:
+    """What has to be known before the rows are split."""
+    group, time, text = (name and table.find(name) for name in (roles.group, roles.time, roles.text))
+    as_classes = ClassTarget(target, Names.fit(table.columns[target]))
+    return TableSpec(
+        _fit_shared_target(table, as_classes, roles.target_type) if group else as_classes,
+        text=text,
+        group=NameColumn(group, Names.fit(table.columns[group])) if group else None,
+        time=QuantityColumn(time, fit_quantities(table, time)) if time else None,
+    )
+
+
+def _fit_shared_target(table: Table, target: ClassTarget, kind: str | None) -> ClassTarget | ValueTarget:
+    column, names = target.name, list(map(target.reading.name, table.columns[target.name]))
+    classes = sorted(set(in_one_case(names)) - {""})
+    if len(classes) < 2:
+        raise FlatshotError(f"{table.source}, column {column!r}, is the same in every row")
+    if kind == "classes" or (kind is None and (len(classes) == 2 or not holds_quantities(table, column))):
+        if len(classes) > _MOST_CLASSES:
+            raise FlatshotError(f"{table.source}, column {column!r}, has more than {_MOST_CLASSES:,} classes")
+        return replace(target, classes=tuple(classes))
+    return ValueTarget(column, fit_quantities(table, column, advice=", or set target_type to classes"), scale=1.0)
+
+
+def _scaled(table: Table, target: ClassTarget | ValueTarget, training: list[Tensor]) -> ClassTarget | ValueTarget:
+    if isinstance(target, ClassTarget):
+        return target
+    values = target.values(table)
+    spread = torch.cat([values[rows] - values[rows].mean() for rows in training]).std()
+    return ValueTarget(target.name, fit_quantities(table, target.name, torch.cat(training)), float(spread) or 1.0)
+
+
+def _read_rows(table: Table, spec: TableSpec) -> _Rows:
+    labels = spec.target.names(table) if isinstance(spec.target, ClassTarget) else None
+    texts = read_texts(table, spec.text) if spec.text else None
+    has_target = labels or [not is_gap(cell) for cell in table.columns[table.find(spec.target.name)]]
+    kept = [place for place, has in enumerate(has_target) if has and (texts is None or texts[place])]
+    notes = []
+    if lacking := len(table.rows) - len(kept):
+        notes.append(f"left out {lacking:,} rows with no target{' or no text' * bool(texts)}")
+
+    spelled = read_groups(table, spec.group, kept) if spec.group else labels or []
+    keys = in_one_case(spelled) if spec.has_readings else spelled
+    if merged := sorted({(spelled[place], keys[place]) for place in kept if spelled[place] != keys[place]}):
+        others = f", and likewise for {len(merged) - 1:,} other spellings" * (len(merged) > 1)
+        notes.append(f"took {merged[0][0]!r} for {merged[0][1]!r}{others}")
+    members = _members(keys, kept)
+
+    if texts and spec.has_readings:
+        # Groups may each answer the same text in their own way, as raters do.
+        contents = [(key if spec.group else "", wording(text)) for key, text in zip(keys, texts, strict=True)]
+        members, copies = without_copies(members, contents)
+        if copies:
+            notes.append(f"left out {copies:,} rows whose text is a copy of another's")
+    return _Rows(labels, texts, read_times(table, spec.time, kept) if spec.time else None, members, notes)
+
+
+def read_groups(table: Table, column: NameColumn, rows: Iterable[int]) -> list[str]:
+    groups = column.names(table)
+    _require_filled(table, column.name, (row for row in rows if not groups[row]))
     return groups
 
 
-def read_times(table: Table, column: str, rows: Iterable[int]) -> Tensor:
-    times = read_numbers(table, column := table.find(column))
+def read_times(table: Table, column: QuantityColumn, rows: Iterable[int]) -> Tensor:
+    times = column.values(table)
     missing = times.isnan().tolist()
-    _require_filled(table, column, (row for row in rows if missing[row]))
+    _require_filled(table, column.name, (row for row in rows if missing[row]))
     return times
 
 
@@ -131,62 +217,81 @@ def _members(keys: list[str], rows: list[int]) -> dict[str, Tensor]:
 
 
 def _require_classes(table: Table, target: str, members: dict[str, Tensor], roles: Roles) -> None:
-    if roles.target_type is None and holds_numbers(table, target) and min(map(len, members.values()), default=0) == 1:
+    has_single = min(map(len, members.values()), default=0) == 1
+    if roles.target_type is None and has_single and holds_quantities(table, target):
         raise FlatshotError(
             f"{table.source}, column {target!r}, has values rather than classes; name the tasks' column with group"
         )
 
 
+@contextmanager
+def _explaining(notes: list[str]) -> Iterator[None]:
+    """A class that is too small here may not look it in the file."""
+    try:
+        yield
+    except FlatshotError as error:
+        raise FlatshotError(f"{error} ({'; '.join(notes)})" if notes else str(error)) from None
+
+
+def _choose_features(table: Table, roles: Roles, training: Tensor, tasks: int) -> tuple[list[Feature], list[str]]:
+    """The features, and the names of the columns that were left out for numbering the rows."""
+    categorical = {table.find(name) for name in roles.categorical or ()}
+    named = categorical | {table.find(name) for name in (roles.time, *(roles.features or ())) if name}
+    unused = {table.find(name) for name in (roles.target, roles.group, *(roles.drop or ())) if name}
+    chosen = {table.find(name) for name in roles.features or table.columns.keys() - unused}
+    counters = set(filter(is_saved_index, chosen - named))
+    features = fit_features(table, chosen - counters, categorical, training)
+    counters |= {
+        each.name
+        for each in features
+        if isinstance(each, NumberFeature) and each.name not in named and not isinstance(each.reading, Dates)
+        if numbers_the_rows(each.name, each.values(table), tasks)
+    }
+    if not (features := [each for each in features if each.name not in counters]):
+        but = f" but {min(counters)!r}, which numbers the rows; to use it, name it in features" if counters else ""
+        raise FlatshotError(f"{table.source} has no feature column that varies over the training rows{but}")
+    return features, sorted(counters)
+
+
 def _prepare(
-    table: Table, roles: Roles, training: Tensor, pretrained: Pretrained | None, prepared_as: dict[str, Any] | None
+    table: Table, spec: TableSpec, texts: list[str] | None, pretrained: Pretrained | None
 ) -> tuple[Store, dict[str, Any]]:
-    if roles.text:
-        texts, inputs = read_texts(table, roles.text), {"kind": "text", "column": table.find(roles.text)}
-        if pretrained is None:
-            return Ngrams(texts), inputs | {"shape": [Ngrams.WIDTH]}
-        features, backbone = pretrained.of_texts(texts)
-        return features, inputs | {"shape": backbone["shape"][-1:], "backbone": backbone}
-    if prepared_as:
-        columns = prepared_as["columns"]
-    else:
-        unused = {table.find(name) for name in (roles.target, roles.group, *(roles.drop or ())) if name}
-        chosen = [table.find(name) for name in roles.features or table.columns.keys() - unused]
-        columns = fit_columns(table, chosen, [table.find(name) for name in roles.categorical or ()], training)
-    encoder = RowEncoder(columns)
-    return encoder(read_columns(table, columns)), {"kind": "table", "shape": [encoder.width], "columns": columns}
+    if texts is None:
+        encoder = RowEncoder(spec.features)
+        return encoder(read_features(table, spec.features)), spec.to_json() | {"shape": [encoder.width]}
+    if pretrained is None:
+        return Ngrams(texts), spec.to_json() | {"shape": [Ngrams.WIDTH]}
+    features, backbone = pretrained.of_texts(texts)
+    return features, spec.to_json() | {"shape": backbone["shape"][-1:], "backbone": backbone}
 
 
-def _fit_target(table: Table, column: str, kind: str | None, training: list[Tensor]) -> dict[str, Any]:
-    classes = sorted(set(read_names(table, column)) - {""})
-    if len(classes) < 2:
-        raise FlatshotError(f"{table.source}, column {column!r}, is the same in every row")
-    if kind == "classes" or (kind is None and (len(classes) == 2 or not holds_numbers(table, column))):
-        if len(classes) > _MOST_CLASSES:
-            raise FlatshotError(f"{table.source}, column {column!r}, has more than {_MOST_CLASSES:,} classes")
-        return {"name": column, "classes": classes}
-    values = read_numbers(table, column, ", or set target_type to classes")
-    spread = torch.cat([values[rows] - values[rows].mean() for rows in training]).std()
-    return {"name": column, "scale": float(spread) or 1.0}
+def _digest(table: Table, spec: TableSpec, rows: _Rows) -> str:
+    """Of the columns in use, as they were understood. The file's format, and its other columns, do not count."""
+    features = [each.names(table) if isinstance(each, NameColumn) else each.values(table) for each in spec.features]
+    target = spec.target.values(table) if isinstance(spec.target, ValueTarget) else rows.labels
+    return digest_of(features, rows.texts, target, rows.times, rows.members)
 
 
-def _read_targets(table: Table, column: str, about: dict[str, Any]) -> Tensor:
-    if "scale" in about:
-        return read_numbers(table, column)
-    labels, places = read_names(table, column), {"": 0} | {name: place for place, name in enumerate(about["classes"])}
-    for label, cell in zip(labels, table.columns[column], strict=True):
+def _read_targets(table: Table, target: ClassTarget | ValueTarget) -> Tensor:
+    if isinstance(target, ValueTarget):
+        return target.values(table)
+    labels, places = target.names(table), {"": 0} | {name: place for place, name in enumerate(target.classes)}
+    for label, cell in zip(labels, table.columns[column := table.find(target.name)], strict=True):
         if label not in places:
             raise table.refuse(column, cell, "is not one of the run's classes")
     return torch.tensor([places[label] for label in labels])
 
 
-def _notes(inputs: dict[str, Any], unlabelled: int, alone: int) -> list[str]:
-    target, columns = inputs["target"], inputs.get("columns", ())
-    numbers, categories = ([each["name"] for each in columns if key in each] for key in ("mean", "categories"))
+def _notes(spec: TableSpec, counters: list[str], on_rows: list[str], alone: int) -> list[str]:
+    numbers, categories = (
+        [each.name for each in spec.features if isinstance(each, kind)] for kind in (NumberFeature, CategoryFeature)
+    )
     notes = {
-        f"predicting the {'value' if 'scale' in target else 'class'} in {target['name']!r}": True,
+        f"predicting the {'value' if isinstance(spec.target, ValueTarget) else 'class'} in {spec.target.name!r}": True,
         f"numbers: {', '.join(numbers)}": numbers,
         f"categories: {', '.join(categories)}": categories,
-        f"left out {unlabelled:,} rows with no target{' or no text' * (inputs['kind'] == 'text')}": unlabelled,
+        f"left out as row numbers or identifiers, unless named in features: {', '.join(counters)}": counters,
+        **dict.fromkeys(on_rows, True),
         f"left out {alone:,} rows of groups that have only one row, or only one time": alone,
     }
     return [note for note, applies in notes.items() if applies]

@@ -1,22 +1,47 @@
 """Text with no pretrained model: the runs of characters in it, which needs no vocabulary and suits any script."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from numbers import Real
 
 import torch
 from torch import Tensor
 
-from flatshot.datasets.table_files import Table, as_cell
+from flatshot.datasets.cells import as_cell
+from flatshot.datasets.table_files import Table
+from flatshot.errors import FlatshotError
+from flatshot.extras import need
 
 _AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\xa0", "''\"\"-- ") | {0x2026: "..."}
+_INVISIBLE = re.compile(r"[\s\u200b-\u200f\u2060\ufeff]*")
 
 
 def read_texts(table: Table, column: str) -> list[str]:
     return list(map(as_text, table.columns[table.find(column)]))
 
 
+def as_texts(values: Iterable[object]) -> list[str]:
+    """None and NaN, which are how pandas gives an empty cell, are blank."""
+    texts = []
+    for number, value in enumerate(values):
+        if isinstance(value, str | Real) and value == value:
+            texts.append(as_text(value))
+        elif need("pandas").isna(value) is True:
+            texts.append("")
+        else:
+            raise FlatshotError(f"input {number} is a {type(value).__name__}; give texts, or a table of them")
+    return texts
+
+
 def as_text(value: object) -> str:
-    """With the quotes, dashes and spaces that a word processor put in as they were typed."""
-    return str(as_cell(value)).translate(_AS_TYPED)
+    """With the quotes, dashes and spaces that a word processor put in as they were typed. Empty if nothing shows."""
+    text = str(as_cell(value)).translate(_AS_TYPED)
+    return "" if _INVISIBLE.fullmatch(text) else text
+
+
+def wording(text: str) -> str:
+    """What copies of a text share. Runs of characters, and most backbones, see neither case nor spacing."""
+    return " ".join(text.lower().split())
 
 
 class Ngrams:

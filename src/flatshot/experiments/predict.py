@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from flatshot import runs
 from flatshot.errors import FlatshotError
 from flatshot.experiments.setup import choose_device
@@ -53,13 +55,16 @@ class Answerer:
         return self._predictors[group]
 
     def rows(self, sources: Sequence[str]) -> list[dict[str, Any]]:
-        """One for each input, in order, as JSON values."""
+        """One for each input, in order, as JSON values. A blank text's answers are None."""
         gathered = [self._reader.gather(source) for source in sources]
         rows = []
         for source, items in zip(sources, gathered, strict=True):
             answers: dict[int, dict[str, Any]] = {}
-            for group, places in _places_by_group(items).items():
-                answers |= zip(places, _answers(self.predictor(group), items.take(places)), strict=True)
+            by_group = _places_by_group(items)
+            known = self._reader.match_groups(filter(None, by_group), filter(None, self._examples))
+            for group, places in by_group.items():
+                predictor = self.predictor(group and known.get(group, group))
+                answers |= zip(places, _answers(predictor, items.take(places)), strict=True)
             prefix = f"{source}, " if len(sources) > 1 and self._reader.inputs["kind"] == "table" else ""
             for place, name in enumerate(items.names):
                 group_of = {"group": items.groups[place]} if items.groups else {}
@@ -76,9 +81,13 @@ def _places_by_group(items: Items) -> dict[str | None, list[int]]:
 
 def _answers(predictor: Predictor, items: Items) -> list[dict[str, Any]]:
     if (classes := predictor.classes) is None:
-        return [{"prediction": value} for value in predictor.predict(items).tolist()]
+        values = predictor.predict(items)
+        return [{"prediction": None if np.isnan(value).any() else value.tolist()} for value in values]
+    blank = {"prediction": None, "probability": None, "probabilities": dict.fromkeys(map(str, classes))}
     return [
-        {
+        blank
+        if np.isnan(chances).any()
+        else {
             "prediction": classes[chances.argmax()],
             "probability": float(chances.max()),
             "probabilities": dict(zip(map(str, classes), chances.tolist(), strict=True)),

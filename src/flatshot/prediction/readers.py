@@ -15,13 +15,14 @@ from torch import Tensor, nn
 
 from flatshot.backbones import Backbone
 from flatshot.datasets.arrays import as_inputs, as_tensor
-from flatshot.datasets.cells import read_names, read_numbers
-from flatshot.datasets.columns import RowEncoder, read_columns
+from flatshot.datasets.columns import CategoryFeature, RowEncoder, read_features
 from flatshot.datasets.folders import list_classes, list_images
 from flatshot.datasets.images import read_images
+from flatshot.datasets.readings import in_one_case
 from flatshot.datasets.table_files import TABLE_SUFFIXES, Table, match_column, read_table
+from flatshot.datasets.table_spec import TableSpec, ValueTarget
 from flatshot.datasets.tables import read_groups, read_times
-from flatshot.datasets.texts import Ngrams, as_text, read_texts
+from flatshot.datasets.texts import Ngrams, as_texts, read_texts
 from flatshot.episodes import Nested, map_tensors, tensors_in
 from flatshot.errors import FlatshotError
 
@@ -109,6 +110,14 @@ class Reader:
             [label for label, part in parts.items() for _ in part.names],
         )
 
+    def unanswerable(self, items: Items) -> list[int]:
+        """The places of those with nothing in them to read."""
+        return []
+
+    def match_groups(self, groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+        """The `known` group that each of `groups` means, if any."""
+        return {}
+
     def read(self, items: Items) -> tuple[Nested, ...]:
         """The arguments of `encoder`."""
         return (items.values,)
@@ -151,45 +160,68 @@ class ImageReader(Reader):
 class RowReader(Reader):
     input_names: Sequence[str] = ("rows",)
 
+    def __init__(self, inputs: dict[str, Any], floats: torch.dtype) -> None:
+        super().__init__(inputs, floats)
+        self.spec = TableSpec.from_json(inputs)
+
     def gather(self, raw: Any) -> Items:
         return self._items(read_table(raw, self._needed))
 
     def pair(self, raw: Any, y: Iterable[Any]) -> Items:
-        if not self.inputs.get("time"):
-            return super().pair(raw, y)
+        if self.spec.time is None:
+            return self._as_examples(super().pair(raw, y))
         table = read_table(raw, self._needed)
         return self._in_order(table, self._items(table).labelled(y), range(len(table.rows)))
 
     def examples(self, source: Any) -> Items:
         """Rows with no target are left out, as in training."""
-        about = self.inputs["target"]
-        table = read_table(source, [*self._needed, about["name"]])
-        labels = read_names(table, column := table.find(about["name"]))
-        targets = read_numbers(table, column).tolist() if "scale" in about else labels
-        if not (labelled := [place for place, label in enumerate(labels) if label]):
-            raise FlatshotError(f"{table.source} has no row with a {column!r}")
+        target = self.spec.target
+        table = read_table(source, [*self._needed, target.name])
+        targets: Sequence[Any]
+        if isinstance(target, ValueTarget):
+            targets = target.values(table).tolist()
+            labelled = [place for place, value in enumerate(targets) if not math.isnan(value)]
+        else:
+            targets = target.names(table) if target.classes else in_one_case(target.names(table))
+            labelled = [place for place, label in enumerate(targets) if label]
+        if not labelled:
+            raise FlatshotError(f"{table.source} has no row with a {table.find(target.name)!r}")
         return self._in_order(table, replace(self._items(table), targets=targets), labelled)
+
+    def match_groups(self, groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+        return self.spec.group.reading.match(groups, known) if self.spec.group else {}
 
     def _in_order(self, table: Table, items: Items, places: Sequence[int]) -> Items:
         """Oldest first, if the run was trained so."""
-        if time := self.inputs.get("time"):
-            places = sorted(places, key=read_times(table, time, places).tolist().__getitem__)
-        return items.take(places)
+        if self.spec.time:
+            places = sorted(places, key=read_times(table, self.spec.time, places).tolist().__getitem__)
+        return self._as_examples(items.take(places))
+
+    def _as_examples(self, items: Items) -> Items:
+        if blank := set(self.unanswerable(items)):
+            items = items.take([place for place in range(len(items)) if place not in blank])
+        return replace(items, groups=in_one_case(list(items.groups))) if items.groups else items
 
     @property
     def _needed(self) -> list[str]:
-        return [column["name"] for column in self.inputs["columns"]]
+        return [self.spec.text] if self.spec.text else [feature.name for feature in self.spec.features]
 
     def _values(self, table: Table) -> Items:
-        return Items(read_columns(table, self.inputs["columns"]), [f"row {row}" for row in table.rows])
+        values = read_features(table, self.spec.features)
+        for feature in self.spec.features:
+            if isinstance(feature, CategoryFeature):
+                feature.warn_of_unseen(table)
+        return Items(values, [f"row {row}" for row in table.rows])
 
     def _items(self, table: Table) -> Items:
-        group = "group" in self.inputs and match_column(self.inputs["group"], table.columns)
-        return replace(self._values(table), groups=read_groups(table, group, range(len(table.rows))) if group else None)
+        items, group = self._values(table), self.spec.group
+        if group is None or match_column(group.name, table.columns) is None:
+            return items
+        return replace(items, groups=read_groups(table, group, range(len(table.rows))))
 
     @functools.cached_property
     def encoder(self) -> nn.Module:
-        return RowEncoder(self.inputs["columns"]) if "columns" in self.inputs else super().encoder
+        return super().encoder if self.spec.text else RowEncoder(self.spec.features)
 
 
 class TextReader(RowReader):
@@ -201,21 +233,21 @@ class TextReader(RowReader):
         """A string is the text itself, unless it names a table."""
         if isinstance(raw, str) and not _names_a_table(raw):
             raw = [raw]
-        if not _is_list_of(raw, str):
+        if not _is_flat(raw) or any(isinstance(each, Mapping) for each in raw):
             return super().gather(raw)
-        texts = list(map(as_text, raw))
+        texts = as_texts(raw)
         return Items(texts, texts)
 
     def examples(self, source: Any) -> Items:
-        items = Reader.examples(self, source) if isinstance(source, Mapping) else super().examples(source)
-        return items.take([place for place, text in enumerate(items.values) if text])
+        if isinstance(source, Mapping):
+            return self._as_examples(Reader.examples(self, source))
+        return super().examples(source)
 
-    @property
-    def _needed(self) -> list[str]:
-        return [self.inputs["column"]]
+    def unanswerable(self, items: Items) -> list[int]:
+        return [place for place, text in enumerate(items.values) if not text]
 
     def _values(self, table: Table) -> Items:
-        texts = read_texts(table, self.inputs["column"])
+        texts = read_texts(table, *self._needed)
         return Items(texts, texts)
 
     def read(self, items: Items) -> tuple[Nested, ...]:
@@ -245,9 +277,13 @@ def _is_path(raw: Any) -> bool:
     return isinstance(raw, str | os.PathLike)
 
 
+def _is_flat(raw: Any) -> bool:
+    is_list = isinstance(raw, list | tuple) or (getattr(raw, "ndim", None) == 1 and not isinstance(raw, Tensor))
+    return is_list and len(raw) > 0
+
+
 def _is_list_of(raw: Any, kind: Any) -> bool:
-    is_flat = isinstance(raw, list | tuple) or (getattr(raw, "ndim", None) == 1 and not isinstance(raw, Tensor))
-    return is_flat and len(raw) > 0 and all(isinstance(each, kind) for each in raw)
+    return _is_flat(raw) and all(isinstance(each, kind) for each in raw)
 
 
 def _numbered(count: int) -> list[str]:
