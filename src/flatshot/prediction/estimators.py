@@ -51,8 +51,9 @@ class FewShotClassifier(ClassifierMixin, _FewShot):  # type: ignore[misc]
         return self.predictor_.predict_proba(x)
 
     def predict(self, X: Any) -> NDArray[Any]:
-        best = self.predict_proba(X).argmax(1)
-        return np.asarray(self.classes_[best])
+        chances = self.predict_proba(X)
+        labels, blank = np.asarray(self.classes_[chances.argmax(1)]), np.isnan(chances[:, 0])
+        return np.where(blank, np.array(None), labels) if blank.any() else labels
 
 
 class FewShotRegressor(RegressorMixin, _FewShot):  # type: ignore[misc]

@@ -44,9 +44,12 @@ class Predictor:
         return self.meaning.classes
 
     def predict(self, inputs: Any) -> NDArray[Any]:
-        """Each input's class, or its value in the target's own units."""
+        """Each input's class, or its value in the target's own units. A blank text gets None, or NaN."""
         answers = self._answers(inputs)
-        return answers if self.classes is None else _as_array(self.classes)[answers.argmax(1)]
+        if self.classes is None:
+            return answers
+        labels, blank = _as_array(self.classes)[answers.argmax(1)], np.isnan(answers[:, 0])
+        return np.where(blank, np.array(None), labels) if blank.any() else labels
 
     def predict_proba(self, inputs: Any) -> NDArray[Any]:
         """`[inputs, classes]`: the softmax of the model's outputs, which is not calibrated."""
@@ -56,13 +59,16 @@ class Predictor:
 
     def _answers(self, inputs: Any) -> NDArray[Any]:
         items = inputs if isinstance(inputs, Items) else self.reader.gather(inputs)
-        if self.meaning.group is not None and (others := set(items.groups or ()) - {self.meaning.group}):
+        group, groups = self.meaning.group, set(items.groups or ())
+        if group is not None and (others := groups - self.reader.match_groups(groups, [group]).keys()):
             raise FlatshotError(
                 f"this predictor is adapted to {self.reader.inputs['group']} {self.meaning.group!r}, "
                 f"and the inputs include {min(others)!r}; adapt to that group's own examples"
             )
         answers = torch.cat([self.answer(self.reader.prepare(each, self.adapted.device)) for each in items.batches()])
-        if not (finite := answers.isfinite()).all():
+        blank, finite = self.reader.unanswerable(items), answers.isfinite()
+        answers[blank], finite[blank] = torch.nan, True
+        if not finite.all():
             name = items.names[int(torch.where(~finite)[0][0])]
             raise FlatshotError(f"the model's output for {name} is not finite; adaptation may have diverged")
         return answers.cpu().numpy()
