@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from flatshot import analysis, backbones, datasets, methods, models, optim
     from flatshot.engine import Engine
     from flatshot.episodes import Episodes
-    from flatshot.errors import DivergedError, FlatshotError, UnsupportedModuleError
+    from flatshot.errors import DivergedError, FlatshotError, FlatshotWarning, UnsupportedModuleError
     from flatshot.evaluation import Evaluation
     from flatshot.learner import Learner
     from flatshot.loading import load, load_predictor
@@ -26,6 +26,7 @@ __all__ = [
     "FewShotClassifier",
     "FewShotRegressor",
     "FlatshotError",
+    "FlatshotWarning",
     "Learner",
     "Method",
     "Population",
@@ -52,6 +53,7 @@ _HOMES = {
     "FewShotClassifier": "prediction.estimators",
     "FewShotRegressor": "prediction.estimators",
     "FlatshotError": "errors",
+    "FlatshotWarning": "errors",
     "Learner": "learner",
     "Method": "methods",
     "Population": "population",
