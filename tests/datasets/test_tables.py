@@ -50,6 +50,8 @@ SAVED_AS = {
     "row counter": lambda frame: frame.to_csv(),
     "other order and case": lambda frame: frame.iloc[:, ::-1].rename(columns=str.title).to_csv(index=False),
     "day first": lambda frame: frame.to_csv(index=False, date_format="%d/%m/%Y"),
+    "years of two digits": lambda frame: frame.to_csv(index=False, date_format="%d/%m/%y"),
+    "saved twice by pandas": lambda frame: frame.reset_index(names="Unnamed: 0").to_csv(),
     "month first": lambda frame: frame.to_csv(index=False, date_format="%m/%d/%Y"),
     "money": lambda frame: frame.assign(dose=frame.dose.map("${:,.2f}".format)).to_csv(index=False),
     "groups with a point": lambda frame: frame.astype({"patient": float}).to_csv(index=False),
@@ -96,6 +98,15 @@ def test_what_could_be_read_two_ways_is_refused(frame):
         drawn(whole.assign(dose="1,234"))
     with pytest.raises(FlatshotError, match="could have the day or the month first"):
         drawn(frame.assign(visit=[f"0{1 + row % 9}/02/2024" for row in range(len(frame))]))
+
+
+@pytest.mark.parametrize(
+    ("dates", "message"),
+    [(["24/01/13", "24/01/14", "24/01/15"], "year first or last"), (["13/01/55", "13/02/75"], "either century")],
+)
+def test_short_years_that_could_be_read_two_ways_are_refused(frame, dates, message):
+    with pytest.raises(FlatshotError, match=message):
+        drawn(frame.assign(visit=np.resize(dates, len(frame))))
 
 
 def test_unreadable_files_are_refused(frame, tmp_path, monkeypatch):
@@ -185,6 +196,94 @@ def test_gaps_are_filled_and_flagged_and_lost_rows_are_counted(frame):
 def test_identifiers_are_not_taken_for_categories(frame):
     with pytest.raises(FlatshotError, match=r"column 'note'.*name it in drop"):
         drawn(frame.assign(note=[f"visit no. {row}" for row in range(len(frame))]))
+
+
+def features_of(data):
+    return [column["name"] for column in data.train.origin.inputs["columns"]]
+
+
+RANDOM = np.random.default_rng(0)
+ROW_NUMBERS = {
+    "Unnamed: 0": np.arange(600) // 2,
+    "counter": np.arange(1, 601),
+    "in tens, backwards": np.arange(6000, 0, -10),
+    "filtered": np.sort(RANDOM.choice(100_000, 600, replace=False)),
+    "two files joined": np.arange(600) % 300,
+    "by class": np.arange(600) // 30 * 1000 + RANDOM.permuted(np.arange(600).reshape(20, 30) % 30, axis=1).ravel(),
+    "sample_id": RANDOM.choice(10**9, 600, replace=False),
+}
+MEASUREMENTS = {
+    "price": RANDOM.choice(10**7, 600, replace=False),
+    "age": np.sort(RANDOM.integers(18, 90, 600)),
+    "visit number": np.arange(600) % 30,
+    "depth": np.arange(600) / 8,
+    "day": pd.date_range("2020-01-01", periods=600),
+}
+
+
+@pytest.fixture
+def noise():
+    return pd.DataFrame({"kind": np.arange(600) // 30, "noise": np.random.default_rng(1).normal(size=600)})
+
+
+@pytest.mark.parametrize("name", ROW_NUMBERS)
+def test_row_numbers_are_no_feature_unless_asked_for(noise, name):
+    noise[name] = ROW_NUMBERS[name]
+    data = fs.datasets.load(noise, target="kind")
+    assert features_of(data) == ["noise"]
+    assert data.notes[-1].endswith(f"unless named in features: {name}")
+    assert features_of(fs.datasets.load(noise, target="kind", features=[name])) == [name]
+
+
+def test_a_shuffled_counter_is_no_feature_and_measurements_and_times_are(noise):
+    shuffled = noise.assign(n=range(600)).sample(frac=0.8, random_state=0)
+    assert features_of(fs.datasets.load(shuffled, target="kind")) == ["noise"]
+    assert set(features_of(fs.datasets.load(noise.assign(**MEASUREMENTS), target="kind"))) == {"noise", *MEASUREMENTS}
+    assert features_of(fs.datasets.load(shuffled, group="kind", target="noise", time="n")) == ["n"]
+    with pytest.raises(FlatshotError, match="but 'n', which numbers the rows"):
+        fs.datasets.load(shuffled, group="kind", target="noise")
+
+
+def test_names_that_differ_only_in_case_are_one(frame):
+    frame["patient"] = "Pt-" + frame.patient.astype(str)
+    frame["score"] = np.where(frame.dose > 1030, "high", "low")
+    shouted = frame.copy()
+    shouted.loc[::4, ["patient", "score"]] = shouted.loc[::4, ["patient", "score"]].map(str.upper)
+    torch.testing.assert_close(drawn(shouted), drawn(frame))
+    assert fs.datasets.load(shouted, **ROLES).train.labels == ["high", "low"]
+    by_class = [fs.datasets.load(each, target="patient", ways=2) for each in (frame, shouted)]
+    assert by_class[0].train.classes == by_class[1].train.classes
+    assert by_class[1].notes[-1].startswith("took 'PT-1' for 'Pt-1'")
+
+
+def test_no_text_is_used_twice():
+    said = [{"say": f"{word} {number}", "intent": word} for word in "abcdefg" for number in (1, 1, 2, 3, 3)]
+    said += [{"say": "Thanks", "intent": word} for word in "abcdefg"]
+    data = fs.datasets.load(said, text="say", target="intent", ways=2)
+    splits = data.train, data.val, data.test
+    used = [said[row]["say"] for tasks in splits for name in tasks.classes for row in tasks.members(name)]
+    assert sorted(used) == sorted({row["say"] for row in said})
+    assert data.notes[-1] == "left out 20 rows whose text is a copy of another's"
+    with pytest.raises(FlatshotError, match=r"has 3 examples but needs 4.*left out 20 rows"):
+        fs.datasets.load(said, text="say", target="intent", ways=2, shots=3)
+
+
+def test_groups_may_share_a_text_but_not_repeat_it():
+    rated = [{"rater": rater, "say": say, "stars": rater + len(say)} for rater in range(5) for say in ("a", "a", "bb")]
+    episodes = fs.datasets.load(rated, text="say", group="rater", target="stars").train.sample(10)
+    assert episodes.support_mask.sum(1).tolist() == episodes.query_mask.sum(1).tolist() == [1] * 10
+
+
+def test_a_table_is_known_by_its_content(frame, tmp_path):
+    def digest(source, **options):
+        return fs.datasets.load(source, **ROLES | options).test.origin.digest
+
+    frame.to_excel(tmp_path / "v.xlsx")
+    german = written(tmp_path / "v.csv", SAVED_AS["semicolons and decimal commas"](frame))
+    assert digest(frame) == digest(german) == digest(tmp_path / "v.xlsx") == digest(frame, split_seed=1)
+    changes = {"patient": 2, "visit": pd.Timestamp("2020-01-01"), "dose": 1.0, "site": "Oslo", "score": 1.0}
+    changed = [frame.assign(**{name: frame[name].mask(frame.index == 0, value)}) for name, value in changes.items()]
+    assert len({digest(each) for each in (frame, *changed)}) == 1 + len(changes)
 
 
 def test_errors_are_in_the_targets_units(frame):

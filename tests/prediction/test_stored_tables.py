@@ -1,0 +1,72 @@
+"""Runs and predictors of tables and text as commit dd70693 saved them, with the answers that it gave."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import flatshot as fs
+
+STORED = Path(__file__).parents[1] / "stored_runs/tables-format-1"
+ANSWERS = json.loads((STORED / "answers.json").read_text())
+EXAMPLES = {"visits": "ben.csv", "parts": "known-parts.csv", "messages": "known-messages.csv"}
+
+
+@pytest.fixture(autouse=True)
+def _stored(tmp_path):
+    shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.glob("*/run.json"):
+        saved = json.loads(path.read_text())
+        saved["data"]["source"] = str(tmp_path / saved["data"]["source"])
+        path.write_text(json.dumps(saved))
+
+
+def numbers(rows):
+    return [row.get("probability", row["prediction"]) for row in rows]
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_run_predicts_as_it_did(command, name):
+    rows = command("predict", f"{name}-run", "--support", EXAMPLES[name], EXAMPLES[name])
+    assert numbers(rows) == pytest.approx(ANSWERS[name]["run"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["visits", "messages"])
+def test_a_predictor_answers_as_it_did(command, name):
+    rows = command("predict", f"{name}-predictor", EXAMPLES[name])
+    assert numbers(rows) == pytest.approx(ANSWERS[name]["run"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_run_is_evaluated_on_the_rows_that_it_saw(command, name):
+    """These tables have a row counter, copied texts, and groups and classes that differ only in case."""
+    command("evaluate", f"{name}-run", "--list", "queries.csv")
+    listed = pd.read_csv("queries.csv")
+    assert listed.input.tolist() == ANSWERS[name]["queries"]
+    assert numbers(listed.to_dict("records")) == pytest.approx(ANSWERS[name]["scores"], abs=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*which pandas turns into an empty cell")
+def test_a_predictor_reads_each_row_by_itself():
+    predictor, expected = fs.load_predictor("visits-predictor"), ANSWERS["visits"]["run"]
+    header, *lines = Path("ben.csv").read_text().splitlines()
+    for line, answer in zip(lines, expected, strict=True):
+        Path("one.csv").write_text(f"{header}\n{line}\n")
+        assert predictor.predict("one.csv") == pytest.approx([answer], abs=1e-5)
+    frame = pd.read_csv("ben.csv", sep=";", decimal=",", thousands=".", dtype={"day": str})
+    assert frame.pain.isna().any()
+    assert 1234 in frame.ward.tolist()
+    np.testing.assert_allclose(predictor.predict(frame), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [({"dose": "4.500"}, "4500 or 4.5000"), ({"day": "01/02/2024"}, "2024-01-31")]
+)
+def test_a_predictor_refuses_what_its_run_did_not_record(cell, message):
+    with pytest.raises(fs.FlatshotError, match=f"row 1.*{message}"):
+        fs.load_predictor("visits-predictor").predict(
+            {"day": "2024-02-01", "dose": 1, "pain": "Mild", "ward": 77} | cell
+        )
