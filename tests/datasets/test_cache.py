@@ -25,7 +25,7 @@ class Source:
             yield "odd" if level % 2 else "even", np.full((1, 4, 4), level, np.uint8)
 
     def levels(self):
-        pixels, members = decode_once(self.path, [self.path], (1, 4, 4), 4, self.decode)
+        pixels, members, _ = decode_once(self.path, [self.path], (1, 4, 4), 4, self.decode)
         return {name: pixels[numbers].amin((1, 2, 3)).tolist() for name, numbers in members.items()}
 
 

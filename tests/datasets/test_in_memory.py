@@ -47,8 +47,9 @@ def test_any_hashable_labels_are_classes(labels, class_counts):
     ids=["grey bytes", "channels last", "unit floats", "standardised", "token ids"],
 )
 def test_only_bytes_are_rescaled(x, kind, expected):
+    x.reshape(24, -1)[1:, 0] = np.arange(1, 24) if isinstance(x, np.ndarray) else torch.arange(1, 24) / 24  # No copies.
     tasks = datasets.from_arrays(x, CLASSES, ways=2).train
-    torch.testing.assert_close(tasks.sample(1).support_x[0, 0], expected)
+    torch.testing.assert_close(tasks.store[torch.tensor([0])][0], expected)
     assert (tasks.origin.inputs["kind"], tasks.origin.inputs["shape"]) == (kind, list(expected.shape))
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,8 +11,9 @@ from PIL import Image
 from torch import Tensor
 
 from flatshot.datasets.groups import Grouped, plan_groups
-from flatshot.datasets.images import choose_shape, image_inputs, read_pixels
-from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, plan
+from flatshot.datasets.identity import content_key, digest_of, without_copies
+from flatshot.datasets.images import choose_shape, fit_white, image_inputs, read_pixels, survey, white_notes
+from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, noting_copies, plan, sizes_of
 from flatshot.datasets.stores import Pixels, unit_range
 from flatshot.datasets.tasks import Splits, Store
 from flatshot.errors import FlatshotError
@@ -29,6 +31,8 @@ def from_arrays(
 
     With `groups`, one for each example, each group is a task. Floating-point `y` is then regression, and `times` make
     the support set precede the queries.
+
+    Of images that are exact copies only the first is used, and with `groups` the first in each group.
     """
     examples, labels = as_tensor(x), list(y)
     if examples.ndim < 2 or len(examples) != len(labels) or not examples.numel():
@@ -41,10 +45,14 @@ def from_arrays(
     if times is not None:
         raise FlatshotError("times order the examples of each group, so they need groups")
     members = members_of(labels)
-    sizes = {name: len(numbers) for name, numbers in members.items()}
-    classes, size, recorded = plan(sizes, {}, EpisodeSize(), **options)
+    digest, copies = digest_of(examples, members), 0
+    # Equal vectors may well be different examples. Equal images, standardised or not, are the same one.
+    if examples.ndim > 2:
+        members, copies = without_copies(members, list(map(content_key, examples)))
+    with noting_copies(copies) as notes:
+        classes, size, recorded = plan(sizes_of(members), {}, EpisodeSize(), **options)
     store, inputs = _store(examples)
-    return Labelled(store, members, classes, inputs).tasks("", size, **recorded)
+    return replace(Labelled(store, members, classes, inputs, digest=digest).tasks("", size, **recorded), notes=notes)
 
 
 def _from_groups(
@@ -60,8 +68,16 @@ def _from_groups(
         classes, targets = number_classes(y)
         inputs["target"] = {"classes": list(map(str, classes))}
     members = members_of(groups)
-    split, recorded = plan_groups(members, times, **options)
-    return Grouped(store, targets, members, inputs, times).tasks("", split, recorded)
+    digest, copies = digest_of(examples, targets, members, times), 0
+    if inputs["kind"] == "image" or examples.ndim > 3:
+        # Groups may share their images by design, as when each is one person's ratings of them.
+        group_of = {number: name for name, numbers in members.items() for number in numbers.tolist()}
+        members, copies = without_copies(members, [(group_of[n], content_key(x)) for n, x in enumerate(examples)])
+    with noting_copies(copies) as notes:
+        split, recorded = plan_groups(members, times, **options)
+    return replace(
+        Grouped(store, targets, members, inputs, times, digest=digest).tasks("", split, recorded), notes=notes
+    )
 
 
 def from_dataset(
@@ -71,23 +87,22 @@ def from_dataset(
     channels: int | None = None,
     **options: Unpack[SplitOptions],
 ) -> Splits:
-    """Tasks from a `Dataset` of `(input, label)` pairs, each read once and kept in memory.
+    """Tasks from a `Dataset` of `(input, label)` pairs, which are kept in memory.
 
     PIL images are prepared as a folder's are. Other inputs are treated as by `from_arrays`.
     """
     if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__") or not len(dataset):
         raise FlatshotError("the data set must have a length above zero and give its items by number")
     numbers = range(len(dataset))
-    inputs = None
     if isinstance(_pair(dataset, 0)[0], Image.Image):
         sample = [_pair(dataset, number)[0] for number in numbers[:: len(numbers) // _SURVEYED_ITEMS + 1]]
-        inputs = image_inputs(choose_shape(sample, image_size, channels))
-    elif image_size is not None or channels is not None:
+        return _from_images(dataset, choose_shape(sample, image_size, channels), **options)
+    if image_size is not None or channels is not None:
         raise FlatshotError("image_size and channels apply to PIL images, and this data set gives arrays")
     examples, labels = [], []
     for number in numbers:
         example, label = _pair(dataset, number)
-        examples.append(as_tensor(read_pixels(example, inputs) if inputs else example))
+        examples.append(as_tensor(example))
         labels.append(label)
         if examples[-1].shape != examples[0].shape:
             raise FlatshotError(
@@ -95,6 +110,27 @@ def from_dataset(
                 "resize or pad them alike"
             )
     return from_arrays(torch.stack(examples), labels, **options)
+
+
+def _from_images(dataset: Any, shape: Sequence[int], **options: Unpack[SplitOptions]) -> Splits:
+    pixels, surveys, labels = np.empty((len(dataset), *shape), np.uint8), [], []
+    for number in range(len(dataset)):
+        image, label = _pair(dataset, number)
+        pixels[number] = read_pixels(image, image_inputs(shape))
+        surveys.append(survey(image))
+        labels.append(label)
+    members, (keys, brightest) = members_of(labels), zip(*surveys, strict=True)
+    digest = digest_of(keys, members)
+    members, copies = without_copies(members, keys)
+    with noting_copies(copies) as notes:
+        classes, size, recorded = plan(sizes_of(members), {}, EpisodeSize(), **options)
+
+    white = fit_white(brightest, (members[name] for name in classes["train"]))
+    inputs = image_inputs(shape, white=white)
+    for number in np.flatnonzero(brightest).tolist():  # The 16-bit images, now that their range is known.
+        pixels[number] = read_pixels(_pair(dataset, number)[0], inputs)
+    labelled = Labelled(Pixels(torch.from_numpy(pixels)), members, classes, inputs, digest=digest)
+    return replace(labelled.tasks("", size, **recorded), notes=notes + white_notes(white))
 
 
 def _pair(dataset: Any, number: int) -> tuple[Any, Any]:

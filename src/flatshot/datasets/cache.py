@@ -19,10 +19,11 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flatshot.datasets.identity import digest_of
 from flatshot.datasets.progress import progress_bar
 from flatshot.errors import FlatshotError
 
-_FORMAT = 1
+_FORMAT = 2
 """Raise this when decoding changes, so that older caches are rebuilt."""
 _CHECKED_BYTES = 2**26
 
@@ -32,6 +33,8 @@ class Decoded(NamedTuple):
 
     pixels: Tensor
     members: dict[str, Tensor]
+    digest: str
+    """Of both."""
 
 
 def cache_folder() -> Path:
@@ -46,10 +49,15 @@ def decode_once(
     count: int,
     decode: Callable[[], Iterable[tuple[str, NDArray[np.uint8]]]],
     description: str = "Decoding images",
+    *,
+    content: str = "",
 ) -> Decoded:
-    """The `count` pairs of class name and image that `decode` yields, which is called only if `files` have changed."""
+    """The `count` pairs of class name and image that `decode` yields.
+
+    It is called only if `files` have changed, or `content`, a digest of whatever else the images depend on.
+    """
     stem = cache_folder() / _digest([str(source), str(list(shape))])
-    stamp = _digest([str(_FORMAT), *map(_stamp, files)])
+    stamp = _digest([str(_FORMAT), content, *map(_stamp, files)])
     if decoded := _open(stem, stamp, shape):
         return decoded
     try:
@@ -72,13 +80,14 @@ def _open(stem: Path, stamp: str, shape: Sequence[int]) -> Decoded | None:
     """The cache, unless it is missing, out of date or damaged."""
     try:
         index = json.loads(stem.with_suffix(".json").read_bytes())
-        pixels, members = _map(stem.with_suffix(".pixels"), shape), index["members"]
-        if index["stamp"] != stamp or index["checksum"] != _checksum(pixels, members):
+        pixels, members, digest = _map(stem.with_suffix(".pixels"), shape), index["members"], index["digest"]
+        if index["stamp"] != stamp or index["checksum"] != _checksum(pixels, members, digest):
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None
     with warnings.catch_warnings(action="ignore"):  # torch warns that the map is read-only, which is the intent.
-        return Decoded(torch.from_numpy(pixels), {name: torch.tensor(numbers) for name, numbers in members.items()})
+        images = torch.from_numpy(pixels)
+    return Decoded(images, {name: torch.tensor(numbers) for name, numbers in members.items()}, digest)
 
 
 def _write(stem: Path, stamp: str, shape: Sequence[int], images: Iterable[tuple[str, NDArray[np.uint8]]]) -> None:
@@ -90,7 +99,9 @@ def _write(stem: Path, stamp: str, shape: Sequence[int], images: Iterable[tuple[
                 members[name].append(number)
             file.flush()
             os.fsync(file.fileno())
-        index = {"stamp": stamp, "checksum": _checksum(_map(partial, shape), members), "members": members}
+        digest = digest_of(_map(partial, shape), members)
+        checksum = _checksum(_map(partial, shape), members, digest)
+        index = {"stamp": stamp, "checksum": checksum, "digest": digest, "members": members}
         # The index vouches for the pixels, so it goes first and comes back last.
         stem.with_suffix(".json").unlink(missing_ok=True)
         partial.replace(stem.with_suffix(".pixels"))
@@ -104,9 +115,9 @@ def _map(path: Path, shape: Sequence[int]) -> NDArray[np.uint8]:
     return np.memmap(path, np.uint8, mode="r").reshape(-1, *shape)
 
 
-def _checksum(pixels: NDArray[np.uint8], members: dict[str, list[int]]) -> int:
+def _checksum(pixels: NDArray[np.uint8], members: dict[str, list[int]], digest: str) -> int:
     """Covers every image of a small cache and an even sample of a large one, which must still open quickly."""
-    checksum = zlib.crc32(json.dumps([len(pixels), members]).encode())
+    checksum = zlib.crc32(json.dumps([len(pixels), members, digest]).encode())
     return zlib.crc32(pixels[:: math.ceil(pixels.nbytes / _CHECKED_BYTES)].tobytes(), checksum)
 
 
@@ -123,7 +134,8 @@ def _stamp(path: Path) -> str:
         status = path.stat()
     except OSError as error:
         raise FlatshotError(f"cannot read {path}: {error.strerror}") from error
-    return f"{path} {status.st_size} {status.st_mtime_ns}"
+    # Archives and `cp -p` set the modification time, so other content can arrive with the old one.
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _digest(lines: Iterable[str]) -> str:

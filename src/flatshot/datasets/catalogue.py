@@ -213,7 +213,8 @@ def load(
     if kind == "table":
         return load_table(source, roles, pretrained, prepared_as, **own)
     if kind == "folder":
-        return load_folder(Path(source).expanduser().resolve(), pretrained=pretrained, **own, **pixels)
+        folder = Path(source).expanduser().resolve()
+        return load_folder(folder, pretrained=pretrained, prepared_as=prepared_as, **own, **pixels)
     name = os.fspath(source)
     benchmark = BENCHMARKS[name]
     size = benchmark.episode.unless_given(**asked)

@@ -2,20 +2,31 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from flatshot.datasets.cache import Decoded, decode_once
+from flatshot.datasets.cache import decode_once
 from flatshot.datasets.features import Pretrained
-from flatshot.datasets.images import choose_shape, image_inputs, read_pixels
-from flatshot.datasets.splitting import ClassSplit, EpisodeSize, Labelled, SplitOptions, plan
+from flatshot.datasets.identity import digest_of, without_copies
+from flatshot.datasets.images import Survey, choose_shape, fit_white, image_inputs, read_pixels, survey, white_notes
+from flatshot.datasets.splitting import (
+    SPLITS,
+    ClassSplit,
+    EpisodeSize,
+    Labelled,
+    SplitOptions,
+    noting_copies,
+    plan,
+    sizes_of,
+)
 from flatshot.datasets.stores import Pixels
 from flatshot.datasets.tasks import Splits
 from flatshot.errors import FlatshotError
@@ -34,26 +45,75 @@ _SPLIT_BY_FOLDER = {
 }
 
 
+class ImageFiles:
+    """A folder's images, numbered class by class and known by their bytes, which are read again only if they change."""
+
+    def __init__(self, folder: Path, files: dict[str, list[Path]], classes: ClassSplit) -> None:
+        self._folder, self._names = folder, [name for name, paths in files.items() for _ in paths]
+        self.paths = [path for paths in files.values() for path in paths]
+
+        def surveys() -> Iterator[tuple[str, NDArray[np.uint8]]]:
+            return self._each(lambda path: np.array(survey(path), np.int64).view(np.uint8))
+
+        surveyed = decode_once(
+            folder, self.paths, [8 * len(Survey._fields)], len(self.paths), surveys, "Reading images"
+        )
+        keys, brightest = surveyed.pixels.view(torch.int64).T
+        self.keys, self.brightest = keys.tolist(), brightest.tolist()
+        self.members, self._content = surveyed.members, surveyed.digest
+        self.digest = digest_of(classes, {name: keys[numbers].sort().values for name, numbers in self.members.items()})
+
+    def decoded(self, inputs: dict[str, Any], classes: ClassSplit) -> Labelled:
+        """The images as `inputs` prepares them, through the cache."""
+
+        def decode() -> Iterator[tuple[str, NDArray[np.uint8]]]:
+            return self._each(lambda path: read_pixels(path, inputs))
+
+        # Each reading has a cache of its own, so that two runs on one folder do not rebuild each other's.
+        place = self._folder / digest_of(inputs)
+        store = Pixels(decode_once(place, [], inputs["shape"], len(self.paths), decode, content=self._content).pixels)
+        return Labelled(
+            store, self.members, classes, inputs, names=self.paths, digest=self.digest, key_of=self.keys.__getitem__
+        )
+
+    def _each(self, read: Callable[[Path], NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[np.uint8]]]:
+        with ThreadPool(torch.get_num_threads()) as pool:
+            yield from zip(self._names, pool.imap(read, self.paths, chunksize=16), strict=True)
+
+
 def load_folder(
     folder: Path,
     *,
     image_size: int | Sequence[int] | None = None,
     channels: int | None = None,
     pretrained: Pretrained | None = None,
+    prepared_as: dict[str, Any] | None = None,
     **options: Unpack[SplitOptions],
 ) -> Splits:
     """The user's own images. Everything that can be refused from file names is refused before any is decoded."""
-    files, classes = list_splits(folder)
-    given = {split: names for split, names in classes.items() if split != "train"}
-    sizes = {name: len(paths) for name, paths in files.items()}
-    classes, size, recorded = plan(sizes, given, EpisodeSize(), **options)
+    files, listed = list_splits(folder)
+    given = {split: names for split, names in listed.items() if split != "train"}
+    plan(sizes_of(files), given, EpisodeSize(), **options)
     paths = [path for paths in files.values() for path in paths]
     shape = choose_shape(paths, image_size, channels, pretrained.backbone.side if pretrained else None)
-    pixels, members = decode_folder(folder, files, shape)
-    labelled = Labelled(Pixels(pixels), members, classes, image_inputs(shape), names=paths)
+
+    images = ImageFiles(folder, files, listed)
+    # Training classes come first, so an image that is also in a test class stays out of the test.
+    in_order = {name: images.members[name] for split in SPLITS for name in listed.get(split, ())}
+    members, copies = without_copies(in_order, images.keys)
+    given = {split: [name for name in names if name in members] for split, names in given.items()}
+    with noting_copies(copies) as notes:
+        classes, size, recorded = plan(sizes_of(members), given, EpisodeSize(), **options)
+    white = (
+        prepared_as.get("white")
+        if prepared_as
+        else fit_white(images.brightest, (members[name] for name in classes["train"]))
+    )
+    labelled = replace(images.decoded(image_inputs(shape, white=white), classes), members=members)
     if pretrained:
         labelled, recorded = pretrained.of_images(labelled), recorded | pretrained.options()
-    return labelled.tasks(str(folder), size, **recorded, image_size=list(shape[1:]), channels=shape[0])
+    splits = labelled.tasks(str(folder), size, **recorded, image_size=list(shape[1:]), channels=shape[0])
+    return replace(splits, notes=notes + white_notes(white))
 
 
 def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
@@ -90,19 +150,6 @@ def list_splits(folder: Path) -> tuple[dict[str, list[Path]], ClassSplit]:
         files |= listed
         classes[split] = list(listed)
     return files, classes
-
-
-def decode_folder(folder: Path, files: dict[str, list[Path]], shape: Sequence[int]) -> Decoded:
-    """The images of `files` at `shape`, through the cache."""
-    names = [name for name, paths in files.items() for _ in paths]
-    paths = [path for paths in files.values() for path in paths]
-    inputs = image_inputs(shape)
-
-    def decode() -> Iterator[tuple[str, NDArray[np.uint8]]]:
-        with ThreadPool(torch.get_num_threads()) as pool:
-            yield from zip(names, pool.imap(lambda path: read_pixels(path, inputs), paths, chunksize=16), strict=True)
-
-    return decode_once(folder, paths, shape, len(paths), decode)
 
 
 def list_images(path: Path) -> list[Path]:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from flatshot.core.graph import Graph
-from flatshot.datasets.splitting import ClassSplit, EpisodeSize, Labelled, SplitOptions, draw_classes, plan
+from flatshot.datasets.identity import digest_of
+from flatshot.datasets.splitting import ClassSplit, EpisodeSize, Labelled, SplitOptions, draw_classes, plan, sizes_of
 from flatshot.datasets.tasks import Splits
 from flatshot.errors import FlatshotError
 
@@ -26,7 +27,7 @@ def from_graph(data: Any, **options: Unpack[SplitOptions]) -> Splits:
     """Tasks from the node classes of a PyTorch Geometric `Data`, or of anything with `x`, `edge_index` and `y`."""
     graph = _checked(data)
     members = _members(graph.y)
-    classes, size, recorded = plan({name: len(nodes) for name, nodes in members.items()}, {}, GRAPH_EPISODE, **options)
+    classes, size, recorded = plan(sizes_of(members), {}, GRAPH_EPISODE, **options)
     return _labelled(graph, members, classes).tasks("", size, **recorded)
 
 
@@ -43,7 +44,8 @@ def _labelled(graph: LabelledGraph, members: dict[str, Tensor], classes: ClassSp
     start, end = graph.edge_index[:, graph.edge_index[0] != graph.edge_index[1]]
     pairs = torch.cat([start * nodes + end, end * nodes + start]).unique()
     context = Graph(graph.x, torch.stack([pairs // nodes, pairs % nodes]))
-    return Labelled(torch.arange(nodes), members, classes, {"kind": "node", "shape": [width]}, context)
+    inputs = {"kind": "node", "shape": [width]}
+    return Labelled(torch.arange(nodes), members, classes, inputs, context, digest=digest_of(context, graph.y))
 
 
 def _members(labels: Tensor) -> dict[str, Tensor]:

@@ -2,12 +2,18 @@
 
 import hashlib
 import json
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
+
+_MARKS = 5
+
+KeyOf: TypeAlias = Callable[[int], int]
+"""From an example's number to the `content_key` of what it was read from."""
 
 
 def digest_of(*parts: Any) -> str:
@@ -16,6 +22,11 @@ def digest_of(*parts: Any) -> str:
     A tensor and an array of the same type, shape and values have the same digest. The order of a dict does not count.
     """
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_as_json).encode()).hexdigest()[:32]
+
+
+def content_key(*parts: Any) -> int:
+    """A digest of one example, short enough for an int64."""
+    return int(digest_of(*parts)[:15], 16)
 
 
 def _as_json(value: Any) -> Any:
@@ -49,3 +60,25 @@ def without_copies(members: Mapping[str, Tensor], keys: Sequence[Hashable]) -> t
         if originals:
             kept[name] = torch.tensor(originals)
     return kept, sum(map(len, members.values())) - len(seen)
+
+
+def marks_of(members: Mapping[str, Tensor], key_of: KeyOf) -> dict[str, list[int]]:
+    """The keys of a few examples from all through each class, by which `recognised` knows it in other data."""
+    return {
+        name: sorted({key_of(number) for number in numbers[:: -(-len(numbers) // _MARKS)].tolist()})
+        for name, numbers in members.items()
+    }
+
+
+def recognised(members: Mapping[str, Tensor], key_of: KeyOf, marks: Mapping[str, Sequence[int]]) -> dict[str, set[str]]:
+    """For each class of `members` that holds at least half the marks of some marked classes, the names of those."""
+    owners = defaultdict(list)
+    for owner, keys in marks.items():
+        for key in keys:
+            owners[key].append(owner)
+    found = {}
+    for name, numbers in members.items():
+        held = Counter(owner for key in set(map(key_of, numbers.tolist())) for owner in owners.get(key, ()))
+        if same := {owner for owner, count in held.items() if 2 * count >= len(marks[owner])}:
+            found[name] = same
+    return found

@@ -1,9 +1,11 @@
 """Image files as model inputs. Training and prediction both come through here, so they prepare images alike."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import IO, Any, TypeAlias
+from pathlib import Path
+from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from flatshot.datasets.identity import content_key
 from flatshot.datasets.stores import unit_range
 from flatshot.errors import FlatshotError, require_count
 
@@ -19,7 +22,9 @@ ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image
 LARGEST_SIDE = 1024
 _LARGEST_DEFAULT_SIDE = 84
 _SURVEYED_IMAGES = 128
-_WHITE_BY_MODE = {"I": 2**16 - 1, "F": 1}
+_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
+"""The depths that scanners and cameras write into 16-bit files."""
+_SHARE_OF_HOT_PIXELS = 0.001
 _UPRIGHTING_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -31,9 +36,46 @@ _UPRIGHTING_BY_ORIENTATION = {
 }
 
 
-def image_inputs(shape: Sequence[int], *, inverted: bool = False) -> dict[str, Any]:
-    """The `Origin.inputs` of images of shape `[C, H, W]`."""
-    return {"kind": "image", "shape": list(shape), "inverted": inverted}
+class Survey(NamedTuple):
+    """What must be known of every image before any is prepared."""
+
+    key: int
+    """Equal for exact copies."""
+    brightest: int
+    """The highest level of a 16-bit image, but for hot pixels. It is 0 for other images."""
+
+
+def image_inputs(shape: Sequence[int], *, inverted: bool = False, white: int | None = None) -> dict[str, Any]:
+    """The `Origin.inputs` of images of shape `[C, H, W]`. `white` is the level that is white in a 16-bit file."""
+    return {"kind": "image", "shape": list(shape), "inverted": inverted} | ({"white": white} if white else {})
+
+
+def survey(source: ImageLike) -> Survey:
+    with _blaming(source):
+        if isinstance(source, Image.Image):
+            return Survey(content_key(source.mode, source.size, source.tobytes(), source.getpalette()), _peak(source))
+        contents = Path(source).read_bytes()
+        with Image.open(io.BytesIO(contents)) as image:
+            return Survey(content_key(contents), _peak(image))
+
+
+def _peak(image: Image.Image) -> int:
+    if not _is_deep(image):
+        return 0
+    return max(1, int(np.quantile(np.asarray(image), 1 - _SHARE_OF_HOT_PIXELS, method="lower")))
+
+
+def fit_white(brightest: Sequence[int], training: Iterable[Tensor]) -> int | None:
+    """The white of the least depth that holds the images numbered in `training`, given each `Survey.brightest`.
+
+    If none of those has 16 bits the other images decide, and if none of them has either it is `None`.
+    """
+    peak = max(brightest[number] for numbers in training for number in numbers.tolist()) or max(brightest)
+    return next((white for white in _WHITES if peak <= white), _WHITES[-1]) if peak else None
+
+
+def white_notes(white: int | None) -> list[str]:
+    return [f"16-bit images are read as {white.bit_length()}-bit: {white:,} is white"] if white else []
 
 
 def read_images(images: Iterable[ImageLike], inputs: dict[str, Any]) -> Tensor:
@@ -46,7 +88,8 @@ def read_pixels(image: ImageLike | IO[bytes], inputs: dict[str, Any]) -> NDArray
     """One image as bytes `[C, H, W]`: upright, opaque, and resized whole."""
     channels, height, width = inputs["shape"]
     with _upright(image, max(height, width)) as upright:
-        resized = _plain(upright, channels).resize((width, height), Image.Resampling.LANCZOS)
+        plain = _plain(upright, channels, inputs.get("white", _WHITES[-1]))
+        resized = plain.resize((width, height), Image.Resampling.LANCZOS)
     pixels = np.asarray(ImageOps.invert(resized) if inputs["inverted"] else resized)
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
@@ -84,32 +127,43 @@ def _mode_and_size(image: ImageLike, side: int) -> tuple[str, tuple[int, int]]:
 @contextmanager
 def _upright(source: ImageLike | IO[bytes], side: int) -> Iterator[Image.Image]:
     """The image as its EXIF tag turns it, in ample detail for `side`. Whatever fails inside is blamed on `source`."""
+    with _blaming(source), ExitStack() as files:
+        if isinstance(source, Image.Image):
+            image = source
+        else:
+            image = files.enter_context(Image.open(source))
+            # A JPEG far larger than needed decodes several times faster at a reduced scale.
+            image.draft(None, (4 * side, 4 * side))
+        image.load()
+        # Not ImageOps.exif_transpose, which rewrites all the other tags and fails on a malformed one.
+        turn = _UPRIGHTING_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        yield image if turn is None else image.transpose(turn)
+
+
+@contextmanager
+def _blaming(source: object) -> Iterator[None]:
     try:
-        with ExitStack() as files:
-            if isinstance(source, Image.Image):
-                image = source
-            else:
-                image = files.enter_context(Image.open(source))
-                # A JPEG far larger than needed decodes several times faster at a reduced scale.
-                image.draft(None, (4 * side, 4 * side))
-            image.load()
-            # Not ImageOps.exif_transpose, which rewrites all the other tags and fails on a malformed one.
-            turn = _UPRIGHTING_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-            yield image if turn is None else image.transpose(turn)
+        yield
     except UnidentifiedImageError as error:
         raise FlatshotError(f"cannot read image {source}: it is damaged, or not in a format Pillow reads") from error
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
         raise FlatshotError(f"cannot read image {source}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _plain(image: Image.Image, channels: int) -> Image.Image:
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I")
+
+
+def _plain(image: Image.Image, channels: int, white: int) -> Image.Image:
     """What a viewer shows on a white page, as 8-bit grey or RGB."""
-    if white := _WHITE_BY_MODE.get(image.mode[0]):
+    if _is_deep(image) or image.mode == "F":
         # Pillow's own conversion clips deep images at 255 where it should scale them.
-        levels = np.asarray(image) / white
-        if not (levels.min() >= 0 and levels.max() <= 1):
-            raise ValueError(f"its values are not between 0 and {white}")
-        image = Image.fromarray((levels * 255).round().astype(np.uint8))
+        levels, (white, highest) = np.asarray(image), (white, _WHITES[-1]) if _is_deep(image) else (1, 1)
+        if not (levels.min() >= 0 and levels.max() <= highest):
+            raise ValueError(f"its values are not between 0 and {highest}")
+        if (levels > white).mean() > 0.5:
+            raise ValueError(f"most of its values are above {white}, which is white in the training images")
+        image = Image.fromarray((np.minimum(levels / white, 1) * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if channels == 1 else "RGB")

@@ -32,7 +32,7 @@ _TEST_ALPHABETS = {
 def omniglot() -> Labelled:
     """White strokes on black at 28×28. Each quarter turn of a training character is a class of its own."""
     archives = fetch("omniglot", URL, _CHECKSUMS)
-    pixels, members = decode_once(
+    pixels, members, digest = decode_once(
         archives[0].parent, archives, _SHAPE, sum(_DRAWINGS.values()), lambda: _drawings(archives)
     )
     classes = {split: [name for name in sorted(members) if _split_of(name) == split] for split in SPLITS}
@@ -45,7 +45,7 @@ def omniglot() -> Labelled:
         members |= zip(names, (len(pixels) + torch.arange(len(upright))).split(sizes), strict=True)
         pixels = torch.cat([pixels, upright.rot90(turns, (2, 3))])
         classes["train"] += names
-    return Labelled(Pixels(pixels), members, classes, image_inputs(_SHAPE, inverted=True))
+    return Labelled(Pixels(pixels), members, classes, image_inputs(_SHAPE, inverted=True), digest=digest)
 
 
 def _drawings(archives: list[Path]) -> Iterator[tuple[str, NDArray[np.uint8]]]:

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from flatshot.datasets.cache import Decoded, decode_once
 from flatshot.datasets.downloads import data_folder, fetch, parsing
-from flatshot.datasets.folders import decode_folder, list_splits
+from flatshot.datasets.folders import ImageFiles, list_splits
+from flatshot.datasets.identity import content_key, digest_of
 from flatshot.datasets.images import image_inputs
 from flatshot.datasets.pickles import as_array, read_pickle
 from flatshot.datasets.splitting import SPLITS, ClassSplit, Labelled
@@ -79,8 +80,7 @@ def _split_holding(name: str, held_out: dict[str, str]) -> str:
 def _from_folders(folder: Path, shape: Sequence[int], counts: Sequence[int]) -> Labelled:
     files, classes = list_splits(folder)
     _check_counts(folder, classes, counts)
-    pixels, members = decode_folder(folder, files, shape)
-    return Labelled(Pixels(pixels), members, classes, image_inputs(shape))
+    return ImageFiles(folder, files, classes).decoded(image_inputs(shape), classes)
 
 
 def _from_groups(
@@ -95,7 +95,14 @@ def _from_groups(
         members[name] = numbers
     _check_counts(source, classes, counts)
     classes = {split: sorted(names) for split, names in classes.items()}
-    return Labelled(Pixels(decoded.pixels), members, classes, image_inputs(decoded.pixels.shape[1:]))
+    return Labelled(
+        Pixels(decoded.pixels),
+        members,
+        classes,
+        image_inputs(decoded.pixels.shape[1:]),
+        digest=digest_of(decoded.digest, classes),
+        key_of=lambda number: content_key(decoded.pixels[number]),
+    )
 
 
 def _check_counts(source: Path, classes: ClassSplit, counts: Sequence[int]) -> None:

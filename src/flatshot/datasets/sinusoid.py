@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from flatshot import keyed
+from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import SPLITS, EpisodeSize
 from flatshot.datasets.tasks import Origin, Splits, Tasks
 from flatshot.episodes import Episodes
@@ -28,6 +29,6 @@ class SineWaves(Tasks):
 def sinusoid(source: str, size: EpisodeSize, split_seed: int) -> Splits:
     """Three separate streams of waves."""
     options = size.options() | {"ways": None, "split_seed": split_seed}
-    origin = Origin(source, options, {"kind": "vector", "shape": [1], "outputs": 1})
+    origin = Origin(source, options, {"kind": "vector", "shape": [1], "outputs": 1}, digest_of("sine waves"))
     train, val, test = (SineWaves(split, size.shots, size.queries_in(split), origin) for split in SPLITS)
     return Splits(train, val, test)

@@ -1,13 +1,15 @@
 """From labelled examples to training, validation and test tasks that share no class."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypedDict
 
 from torch import Tensor
 
 from flatshot import keyed
-from flatshot.datasets.tasks import ClassTasks, Origin, Splits, Store, check_episode_size
+from flatshot.datasets.identity import KeyOf, marks_of
+from flatshot.datasets.tasks import ClassTasks, Origin, Pool, Splits, Store, check_episode_size
 from flatshot.episodes import Nested
 from flatshot.errors import FlatshotError, require_count
 
@@ -75,25 +77,36 @@ class Labelled:
     names: Sequence[object] = ()
     digest: str = ""
     """Of the examples and their classes as given, before anything was fitted to them or computed from them."""
+    key_of: KeyOf | None = None
+    """Given for examples that may turn up again in another folder or file."""
 
     def tasks(self, source: str, size: EpisodeSize, **options: Any) -> Splits:
         """The three splits, with an origin that records `size` and `options`."""
-        origin = Origin(source, size.options() | options, self.inputs, self.digest)
+        return split_pool(self, self.classes, Origin(source, size.options() | options, self.inputs, self.digest))
 
-        def tasks_of(split: str) -> ClassTasks:
-            tasks = ClassTasks(
-                self.store,
-                {name: self.members[name] for name in self.classes[split]},
-                split=split,
-                ways=size.ways,
-                shots=size.shots,
-                queries=size.queries_in(split),
-                context=self.context,
-            )
-            tasks.origin, tasks.names = origin, self.names
-            return tasks
+    def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> ClassTasks:
+        options = origin.options
+        size = EpisodeSize(options["ways"], options["shots"], options["queries"], options.get("test_queries"))
+        tasks = ClassTasks(
+            self.store,
+            {name: self.members[name] for name in classes},
+            split=split,
+            ways=size.ways,
+            shots=size.shots,
+            queries=size.queries_in(split),
+            context=self.context,
+        )
+        tasks.origin, tasks.names = origin, self.names
+        return tasks
 
-        return Splits(tasks_of("train"), tasks_of("val"), tasks_of("test"))
+
+def split_pool(pool: Pool, classes: ClassSplit, origin: Origin) -> Splits:
+    """The tasks of each split. Their origin also records what it takes to find the split again in changed data."""
+    if pool.key_of is not None:
+        marks = marks_of({name: pool.members[name] for name in classes["train"]}, pool.key_of)
+        origin = replace(origin, held_out={split: list(classes[split]) for split in _SHARES}, marks=marks)
+    train, val, test = (pool.tasks_of(split, classes[split], origin) for split in SPLITS)
+    return Splits(train, val, test, pool=pool)
 
 
 def draw_classes(names: Collection[str], held_out: Sequence[int], split_seed: int) -> ClassSplit:
@@ -141,6 +154,22 @@ def plan(
         check_episode_size({name: sizes[name] for name in names}, split, size.ways, size.shots, size.queries_in(split))
     # The default counts depend on `ways`. Recorded, they keep the split when a run is evaluated with other ways.
     return classes, size, {"split_seed": int(split_seed), "held_out": list(map(int, held_out))}
+
+
+def sizes_of(members: Mapping[str, Sized]) -> dict[str, int]:
+    return {name: len(examples) for name, examples in members.items()}
+
+
+@contextmanager
+def noting_copies(count: int) -> Iterator[list[str]]:
+    """Gives the note on `count` copied images, and adds it to a refusal: classes may be too small without them."""
+    notes = [f"left out {count:,} exact {'copy' if count == 1 else 'copies'} of other images"] if count else []
+    try:
+        yield notes
+    except FlatshotError as error:
+        if not notes:
+            raise
+        raise FlatshotError(f"{error} ({notes[0]})") from None
 
 
 def default_held_out(count: int, given: ClassSplit, ways: int) -> list[int]:

@@ -2,16 +2,20 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
 
 from flatshot import keyed
-from flatshot.episodes import Episodes, Nested, map_tensors
+from flatshot.datasets.identity import KeyOf, digest_of
+from flatshot.episodes import Episodes, Nested, map_tensors, tensors_in
 from flatshot.errors import FlatshotError, require_count
+
+_DIGESTED_EPISODES = 8
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,10 @@ class Origin:
     """What one input is: its `kind` ("image", "vector", ...), its `shape` and how raw input becomes one."""
     digest: str = ""
     """Of the data's content, so the same wherever it lies. Empty if that is not known."""
+    held_out: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    """The classes or groups of "val" and "test", for data that can be recognised by its `marks`."""
+    marks: dict[str, list[int]] = field(default_factory=dict, repr=False)
+    """The content keys of a few examples of each training class, which find it again in data that has changed."""
 
 
 class Tasks(ABC):
@@ -62,6 +70,19 @@ class Tasks(ABC):
         moved = copy.copy(self)
         moved.device = torch.device(device)
         return moved
+
+
+def identity_of(tasks: Tasks) -> dict[str, Any]:
+    """What tells these tasks from others, as JSON values. Without a digest of their data, their first episodes do."""
+    origin = tasks.origin or Origin("")
+    if not (digest := origin.digest):
+        first = tasks.sample(_DIGESTED_EPISODES)
+        digest = digest_of(tensors_in((first.support, first.query, first.context)))
+    size = {name: getattr(tasks, name, None) for name in ("ways", "shots", "queries")}
+    episodes = {"split": tasks.split} | {
+        name: int(count) for name, count in size.items() if isinstance(count, Integral)
+    }
+    return {"digest": digest, "source": origin.source, "options": origin.options, "inputs": origin.inputs} | episodes
 
 
 class Store(Protocol):
@@ -162,6 +183,19 @@ def check_episode_size(sizes: dict[str, int], split: str, ways: int, shots: int,
             )
 
 
+class Pool(Protocol):
+    """All of a data set's classes or groups, whichever split they are in."""
+
+    @property
+    def members(self) -> Mapping[str, Tensor]: ...
+
+    @property
+    def key_of(self) -> KeyOf | None: ...
+
+    def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> Tasks:
+        """Episodes of `classes` alone, of the size that the origin's options give."""
+
+
 @dataclass(frozen=True)
 class Splits:
     """A data set's tasks. No class or group is in two splits."""
@@ -170,4 +204,5 @@ class Splits:
     val: Tasks
     test: Tasks
     notes: Sequence[str] = ()
-    """How a table was understood, and which rows were left out."""
+    """How the data was understood, and what was left out."""
+    pool: Pool | None = field(default=None, repr=False, compare=False)
