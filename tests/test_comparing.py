@@ -208,3 +208,19 @@ def test_training_logs_to_tensorboard(run):
 def test_a_bad_comparison_is_refused_before_it_starts(options, message, refused):
     assert message in refused(f"compare sinusoid {options} --out out")
     assert not Path("out").exists()
+
+
+def test_a_comparison_shows_the_rates_that_each_method_was_trained_with(run):
+    result = run(f"compare digits --methods maml,reptile,protonet --seeds 1 --steps 1 --out out {QUICK}")
+    shown = [[row[title] for title in ("Inner LR", "Inner steps", "Outer LR")] for row in tables.tables(result)[0]]
+    used = [json.loads(Path("out", row["runs"][0], "run.json").read_text())["settings"] for row in result["methods"]]
+    assert shown[:2] == [[f"{each[key]:g}" for key in ("inner_lr", "inner_steps", "outer_lr")] for each in used[:2]]
+    assert shown[0] != shown[1] and shown[2] == ["-", "-", f"{used[2]['outer_lr']:g}"]
+
+
+def test_tuning_needs_no_right_to_make_symbolic_links(run, monkeypatch):
+    def forbidden(*_):
+        raise PermissionError("A required privilege is not held by the client")
+
+    monkeypatch.setattr("os.symlink", forbidden)
+    assert run(f"tune sinusoid --method maml --steps 1 --trials 1 {QUICK}")["trials"] == 1

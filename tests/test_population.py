@@ -56,12 +56,15 @@ def test_a_member_equals_the_same_run_alone(module, name, options):
     alone, tasks = copy.deepcopy(members), RandomTasks(module)
     plan = {"steps": 3, "meta_batch": 2, "validate": tasks, "validation_episodes": 2, "validate_every": 3}
     fs.Population(members).fit(tasks, **plan)
-    for member, single in zip(members, alone, strict=True):
+    validated = copy.deepcopy([(member.state_dict(), member.history[0]) for member in members])
+    fs.Population(members).fit(tasks, 3, meta_batch=2)  # Without validation, the start cannot win.
+    for member, single, (weights, row) in zip(members, alone, validated, strict=True):
         first = copy.deepcopy(single.state_dict())
         single.engine = fs.Engine("plain")
         single.fit(tasks, **plan)
-        assert_close(member.state_dict(), single.state_dict())
-        assert member.history[0]["loss"] == pytest.approx(single.history[0]["loss"], abs=1e-8)
+        assert_close(weights, single.state_dict())
+        assert row["loss"] == pytest.approx(single.history[0]["loss"], abs=1e-8)
+        assert_close(member.state_dict(), single.fit(tasks, 3, meta_batch=2).state_dict())
         assert not torch.equal(first["assembly.model.body.0.weight"], single.model.body[0].weight)
 
 

@@ -14,6 +14,7 @@ import torch
 
 from flatshot import ranks, runs
 from flatshot.errors import FlatshotError
+from flatshot.storage import migrations
 
 # A kill loses a fiftieth of the time so far, within these limits.
 _LEAST_SECONDS, _MOST_SECONDS, _SHARE_LOST = 2.0, 45.0, 0.02
@@ -53,15 +54,9 @@ class Checkpoints:
         return ranks.from_first(self._read, distributed=self._distributed)
 
     def _read(self) -> Any:
-        if not (files := self._files()):
+        if (saved := read_latest(self._folder)) is None:
             return None
-        contents = files[-1].read_bytes()
-        if hashlib.sha256(contents[_DIGEST_BYTES:]).digest() != contents[:_DIGEST_BYTES]:
-            fallback = f"go on from {files[-2].name}" if files[:-1] else "start again"
-            raise FlatshotError(f"{files[-1]} is cut short or altered; delete it to {fallback}")
-        saved = torch.load(io.BytesIO(contents[_DIGEST_BYTES:]), map_location="cpu", weights_only=True)
-        runs.require_readable(files[-1], saved["format"])
-        runs.require_same(self._folder, saved["identity"], self._identity)
+        runs.require_same(self._folder, migrations.upgraded_identity(saved, self._identity), self._identity)
         return saved["state"]
 
     def keep(self, step: int, state: Callable[[], Any], *, now: bool = False) -> None:
@@ -79,9 +74,23 @@ class Checkpoints:
         torch.save({"format": runs.FORMAT, "identity": self._identity, "state": state}, payload := io.BytesIO())
         contents = payload.getvalue()
         runs.replace_file(self._folder / f"step-{step:010}.checkpoint", hashlib.sha256(contents).digest() + contents)
-        for old in (*self._files()[:-2], *self._folder.glob(".step-*.partial")):
+        for old in (*_files_in(self._folder)[:-2], *self._folder.glob(".step-*.partial")):
             old.unlink()
         self._saved = time.monotonic()
 
-    def _files(self) -> list[Path]:
-        return sorted(self._folder.glob("step-*.checkpoint"))
+
+def read_latest(folder: Path) -> dict[str, Any] | None:
+    """The `format`, `identity` and `state` of the last checkpoint, if there is one."""
+    if not (files := _files_in(folder)):
+        return None
+    contents = files[-1].read_bytes()
+    if hashlib.sha256(contents[_DIGEST_BYTES:]).digest() != contents[:_DIGEST_BYTES]:
+        fallback = f"go on from {files[-2].name}" if files[:-1] else "start again"
+        raise FlatshotError(f"{files[-1]} is cut short or altered; delete it to {fallback}")
+    saved: dict[str, Any] = torch.load(io.BytesIO(contents[_DIGEST_BYTES:]), map_location="cpu", weights_only=True)
+    runs.require_readable(files[-1], saved["format"])
+    return saved
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.checkpoint"))

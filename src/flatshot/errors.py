@@ -13,6 +13,10 @@ class UnsupportedModuleError(FlatshotError):
     """A module that flatshot cannot meta-train exactly."""
 
 
+class NoImprovementWarning(UserWarning):
+    """No step of a training validated as well as the weights that it began with, so it ended on those."""
+
+
 class DivergedError(FlatshotError):
     """A loss or a gradient was not finite. The weights were left as they were."""
 

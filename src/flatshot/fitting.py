@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -14,10 +15,10 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from flatshot.checkpoints import Checkpoints
-from flatshot.datasets.tasks import Tasks
+from flatshot.datasets.tasks import Tasks, identity_of
 from flatshot.engine import Layout
 from flatshot.episodes import Episodes, map_tensors
-from flatshot.errors import DivergedError, FlatshotError, require_count, require_known
+from flatshot.errors import DivergedError, FlatshotError, NoImprovementWarning, require_count, require_known
 from flatshot.evaluation import Evaluation
 from flatshot.methods.outer import OuterStep
 
@@ -68,10 +69,14 @@ class Fit:
     """Steps done."""
     resumed_from: int | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
-    """A row for each period: its first and its mean loss, its mean squared gradient norm, and the validation score."""
+    """A row for each period: its first and its mean loss, its mean squared gradient norm, the validation score, and
+    the best step so far. The first row also has the `start_validation`."""
     validation: Evaluation | None = None
-    """The latest."""
+    """The latest period's."""
+    start_validation: dict[str, Any] | None = None
+    """That of the weights that training began with, as JSON values."""
     best_step: int | None = None
+    """0 while the weights that training began with are the best."""
     best_merit: float = -math.inf
     best_weights: dict[str, Tensor] = field(default_factory=dict, repr=False)
     diverged: bool = False
@@ -123,6 +128,25 @@ class Fit:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
 
+    def validate_start(self, learner: "Learner", validate: Tasks, start: dict[str, Tensor]) -> None:
+        """Let the weights that training began with compete, before the first step or on resuming."""
+        began, present = time.monotonic(), _weights_of(learner)
+
+        def validation_of(weights: dict[str, Tensor]) -> Evaluation:
+            learner.load_state_dict(weights)
+            return learner.evaluate(validate, self.plan.validation_episodes)
+
+        try:
+            if self.best_weights:  # From a checkpoint of format 1, whose scores may have been of another metric.
+                self.best_merit = validation_of(self.best_weights).merit
+            validation = validation_of(start)
+        finally:
+            learner.load_state_dict(present)
+        self.start_validation = validation.to_json()
+        if validation.merit > self.best_merit:
+            self.best_step, self.best_merit, self.best_weights = 0, validation.merit, start
+        self.seconds += time.monotonic() - began
+
     def record(self, learner: "Learner", validate: Tasks | None) -> None:
         """Add a row to the history, and keep the weights unless earlier ones validated better."""
         recent, self._recent = torch.stack(self._recent).cpu().double(), []
@@ -135,8 +159,10 @@ class Fit:
                 row["validation"] = self.validation.to_json()
                 if self.validation.merit >= self.best_merit:
                     self.best_step, self.best_merit = self.step, self.validation.merit
+                row["best_step"] = self.best_step
+                self.history[0]["start_validation"] = self.start_validation
             if self.best_step == self.step or (validate is None and self._averaged):
-                self.best_weights = {name: tensor.clone() for name, tensor in learner.state_dict().items()}
+                self.best_weights = _weights_of(learner)
 
     def state(self, learner: "Learner") -> dict[str, Any]:
         """All that changes in training. Episodes and dropout follow from the counts, so no generator is among it."""
@@ -161,12 +187,19 @@ class Fit:
             self.plan.schedule.load_state_dict(state["scheduler"])
 
 
+def _weights_of(learner: "Learner") -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in learner.state_dict().items()}
+
+
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
 
 
-_SAVED = ("step", "history", "best_step", "best_merit", "best_weights", "diverged", "seconds", "_recent", "_averaged")
+_SAVED = (
+    *("step", "history", "start_validation", "best_step", "best_merit", "best_weights"),
+    *("diverged", "seconds", "_recent", "_averaged"),
+)
 OuterSteps = Callable[[Episodes], tuple[Layout, Sequence[OuterStep]]]
 """From the learners' meta-batches, end to end, to each learner's step."""
 
@@ -179,18 +212,22 @@ def fit_together(
     validate: Tasks | None,
     report: Callable[[Fit], None] | None,
 ) -> list[Fit]:
+    given = {"data": tasks, "validation data": validate}  # Before they move, since devices round differently.
     tasks, validate = learners[0].placed(tasks), validate and learners[0].placed(validate)
     members = [(learner, Fit(plan)) for learner in learners]
     for learner in learners:
         learner.origin, learner.trained_classes = tasks.origin, sorted({*learner.trained_classes, *tasks.classes})
-    checkpoints = _checkpoints_for(learners, plan)
+    checkpoints = _checkpoints_for(learners, plan, given)
 
     def keep(step: int, *, now: bool) -> None:
         if checkpoints is not None:
             checkpoints.keep(step, lambda: [fit.state(learner) for learner, fit in members], now=now)
 
     with checkpoints.held() if checkpoints else nullcontext():
-        for step in range(_resume(members, checkpoints, plan), plan.steps):
+        done = _begin(members, checkpoints, plan, validate)
+        if 0 < done == plan.steps:
+            keep(done, now=True)  # One of an earlier format gains the data's digest, and so lets the data move.
+        for step in range(done, plan.steps):
             began = time.monotonic()
             try:
                 keys = [tasks.keys(plan.meta_batch, seed=each.seed, first=each.episodes_seen) for each in learners]
@@ -211,6 +248,9 @@ def fit_together(
         learner.seconds_trained += fit.seconds
         if fit.best_weights:
             learner.load_state_dict(fit.best_weights)
+    if all(fit.best_step == 0 for _, fit in members):
+        message = "no step validated as well as the weights that training began with, so those were kept"
+        warnings.warn(message, NoImprovementWarning, stacklevel=3)
     return [fit for _, fit in members]
 
 
@@ -228,20 +268,35 @@ def _take_step(
             fit.record(learner, validate)
 
 
-def _checkpoints_for(learners: Sequence["Learner"], plan: Plan) -> Checkpoints | None:
-    """Only the number of steps, and how the engine computes, may differ between a training and its continuation."""
+def _checkpoints_for(learners: Sequence["Learner"], plan: Plan, tasks: dict[str, Tasks | None]) -> Checkpoints | None:
+    """Only the number of steps, where the data lies and how the engine computes may differ when training goes on."""
     if plan.checkpoints is None:
         return None
     schedule = plan.schedule if isinstance(plan.schedule, str | None) else type(plan.schedule).__name__
     identity: dict[str, Any] = {"meta_batch": plan.meta_batch, "schedule": schedule}
     identity |= {"validation_episodes": plan.validation_episodes, "average": plan.average}
+    data = {name: each and identity_of(each) for name, each in tasks.items()}
     for number, learner in enumerate(learners):
-        own = learner.describe() | {"optimizer": type(learner.optimizer).__name__}
+        own = learner.describe() | data | {"optimizer": type(learner.optimizer).__name__}
         own["rate"] = float(learner.optimizer.defaults["lr"])
         own["shapes"] = {name: list(tensor.shape) for name, tensor in learner.state_dict().items()}
         own = {key: value for key, value in own.items() if key not in ("engine", "steps_taken", "episodes_seen")}
         identity |= {f"member {number + 1}": own} if len(learners) > 1 else own
     return Checkpoints(Path(plan.checkpoints), identity, distributed=learners[0].engine.distributed)
+
+
+def _begin(
+    members: list[tuple["Learner", Fit]], checkpoints: Checkpoints | None, plan: Plan, validate: Tasks | None
+) -> int:
+    """Resume if there is a checkpoint, and validate the start if that is still to do. Returns the steps done."""
+    if validate is None or not plan.steps:
+        return _resume(members, checkpoints, plan)
+    starts = [_weights_of(learner) for learner, _ in members]
+    done = _resume(members, checkpoints, plan)
+    for (learner, fit), start in zip(members, starts, strict=True):
+        if fit.start_validation is None and done < plan.steps:
+            fit.validate_start(learner, validate, start)
+    return done
 
 
 def _resume(members: list[tuple["Learner", Fit]], checkpoints: Checkpoints | None, plan: Plan) -> int:

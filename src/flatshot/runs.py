@@ -16,8 +16,9 @@ from torch import Tensor
 
 import flatshot
 from flatshot.errors import FlatshotError
+from flatshot.storage import migrations
 
-FORMAT = 1
+FORMAT = 2
 DESCRIPTION, WEIGHTS, METRICS = "run.json", "weights.safetensors", "metrics.jsonl"
 BEGUN, CHECKPOINTS, _LOCK = "begun.json", "checkpoints", ".lock"
 
@@ -46,18 +47,25 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def require_same(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    """Refuse to go on with the work in `folder` under other settings, and show how they differ."""
+    """Refuse to go on with the work in `folder` under other settings or on other data, and show how they differ.
+
+    Where a `source` has a `digest` beside it, the digest decides. An empty one leaves the decision to the source.
+    """
     if differences := list(_differences(earlier, now)):
         raise FlatshotError(
             f"{folder} was begun with {'; '.join(differences[:5])}; give those, or choose another folder"
         )
 
 
-def _differences(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+def _differences(earlier: Mapping[str, Any], now: Mapping[str, Any], within: str = "") -> Iterator[str]:
     for name in dict.fromkeys([*earlier, *now]):
         before, after = earlier.get(name), now.get(name)
-        if isinstance(before, Mapping) and isinstance(after, Mapping):
-            yield from _differences(before, after)
+        if name == "digest":
+            yield from [f"other {within} (the content has changed)"] if before and before != after else []
+        elif name == "source" and earlier.get("digest"):
+            continue
+        elif isinstance(before, Mapping) and isinstance(after, Mapping):
+            yield from _differences(before, after, name)
         elif isinstance(before, Mapping) or isinstance(after, Mapping):
             yield f"{name}, which is now left out" if after is None else f"no {name}"
         elif before != after:
@@ -101,7 +109,7 @@ def read_description(folder: Path) -> dict[str, Any]:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         contents: dict[str, Any] = json.loads(path.read_bytes())
-        version = int(contents["format"])
+        version, contents = int(contents["format"]), migrations.upgraded(path.name, contents)
     except (ValueError, KeyError, TypeError) as error:
         raise FlatshotError(f"{path} is damaged: {error}") from None
     require_readable(path, version)
@@ -109,7 +117,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, contents: Mapping[str, Any]) -> None:
-    replace_file(path, f"{json.dumps({'format': FORMAT, **contents}, indent=2)}\n".encode())
+    body = {key: value for key, value in contents.items() if key != "format"}  # It may have been read from a file.
+    replace_file(path, f"{json.dumps({'format': FORMAT, **body}, indent=2)}\n".encode())
 
 
 def read_weights(folder: Path, description: Mapping[str, Any]) -> dict[str, Tensor]:

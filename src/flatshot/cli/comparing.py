@@ -35,7 +35,7 @@ def compare(
     )
     runs.replace_file(out / "comparison.md", tables.markdown(result).encode())
     runs.replace_file(out / "comparison.tex", tables.latex(result).encode())
-    columns = ("name", "mean", "ci95", "steps", "ms_per_step", "peak_mib")
+    columns = ("name", "mean", "ci95", "steps", "ms_per_step", "peak_mib", "inner_lr", "inner_steps", "outer_lr")
     write_csv(out / "comparison.csv", [{key: row[key] for key in columns} for row in result["methods"]])
     write_csv(out / "differences.csv", result["differences"])
     if as_json:
@@ -71,6 +71,8 @@ def tune(
         return print_json(result)
     best = ", ".join(f"{name} = {value}" for name, value in result["best"].items())
     print(f"Best of {result['trials']} trials: {best}; validation {summarise(result['validation'])}")
+    if result["best_step"] == 0:
+        print("That is the score of its starting weights: no step of training validated as well.")
     return print(printable(f"Train with --config {result['config']}"))
 
 

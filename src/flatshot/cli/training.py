@@ -58,6 +58,8 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
     print(printable(f"{result['method']} on {result['data']}: {result.get('split', 'test')} {_summary(result)}"))
     for name, baseline in result.get("baselines", {}).items():
         print(f"  {name}: {_summary(baseline, brief=True)}")
+    if result.get("best_step") == 0:
+        print("No step validated as well as the weights that training began with, so those were kept and tested.")
     if winners := result.get("beaten_by"):
         print(f"Meta-learning did not help here. As good or better: {', '.join(winners)}.")
     return None

@@ -60,9 +60,7 @@ def compare(
     first = set_up(source, next(iter(arms.values())))
     arms = {name: Settings(**first.settings.pick(*_COMMON)) | settings for name, settings in arms.items()}
     metric, results = "mse" if first.data.test.ways is None else "accuracy", []
-    measured = _begin(
-        folder, source, arms, {"data": origin_of(first.data.test).source, "seconds": seconds, "trials": trials}
-    )
+    measured = _begin(folder, source, arms, {"data": first.data_identity, "seconds": seconds, "trials": trials})
 
     for name, settings in arms.items():
         place = Path(name.replace(" ", "-").replace("/", "-"))
@@ -77,7 +75,7 @@ def compare(
         by_seed = {place / f"seed-{each.seed}": each for each in seeded(source, settings, seeds)}
         scores = [_score(source, folder / run, each, metric, observer) for run, each in by_seed.items()]
         about = {"name": name, "steps": settings.steps, "runs": [run.as_posix() for run in by_seed], "scores": scores}
-        results.append(about | over_seeds(scores) | measured[name])
+        results.append(about | _rates(set_up(source, settings)) | over_seeds(scores) | measured[name])
 
     comparison = {
         "data": origin_of(first.data.test).source,
@@ -145,11 +143,24 @@ def _for_method(name: str, names: Sequence[str], asked: Settings) -> Settings:
 def _score(source: str, folder: Path, settings: Settings, metric: str, observer: Observer) -> float | None:
     observer.say(f"{folder.parent.name}, seed {settings.seed}")
     try:
-        score: float | None = train(source, folder, settings, observer)[metric]
+        result = train(source, folder, settings, observer)
     except DivergedError as error:
         observer.say(str(error))
         return None
+    if result.get("best_step") == 0:
+        observer.say("no step validated as well as the starting weights, so the score is theirs")
+    score: float | None = result[metric]
     return score
+
+
+def _rates(experiment: Experiment) -> dict[str, float | None]:
+    """A method that does not adapt has no inner ones."""
+    method = experiment.learner.method
+    return {
+        "inner_lr": None if method.is_metric else method.inner_lr,
+        "inner_steps": None if method.is_metric else method.inner_steps,
+        "outer_lr": experiment.learner.optimizer.defaults["lr"],
+    }
 
 
 def _cost_of_a_step(experiment: Experiment) -> dict[str, float]:

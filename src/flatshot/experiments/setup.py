@@ -2,6 +2,7 @@
 
 import csv
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from flatshot import datasets, methods, models, ranks
 from flatshot.datasets import Augmented, ClassTasks, Origin, Splits, Tasks
 from flatshot.datasets.catalogue import kind_of
 from flatshot.engine import Engine
-from flatshot.errors import FlatshotError, require_count, require_known
+from flatshot.errors import FlatshotError, NoImprovementWarning, require_count, require_known
 from flatshot.experiments.recipes import recipe
 from flatshot.experiments.settings import METHOD, TABLE, Settings
 from flatshot.fitting import Fit, Plan
@@ -54,6 +55,17 @@ class Experiment:
         """The arguments for `fit`."""
         return self.settings.pick(*_PLAN)
 
+    @property
+    def data_identity(self) -> dict[str, str]:
+        """As `runs.require_same` compares it."""
+        origin = origin_of(self.data.test)
+        return {"source": origin.source, "digest": origin.digest}
+
+    def fit(self, **options: Any) -> None:
+        """Train by the plan. The commands say in their own words if training did not help."""
+        with warnings.catch_warnings(action="ignore", category=NoImprovementWarning):
+            self.learner.fit(self.training, validate=self.data.val, **self.plan | options)
+
     def pretrain(self, report: Callable[[Fit], None] | None = None, checkpoints: Path | None = None) -> None:
         if steps := self.settings.pretrain_steps:
             changes = _changes(self.settings)
@@ -70,8 +82,10 @@ def defaults_for(source: str, asked: Settings) -> Settings:
     return recipe(*_recipe_for(source, asked), asked)
 
 
-def set_up(source: str, asked: Settings, earlier_recipe: Settings | None = None) -> Experiment:
-    """A run that is resumed keeps its `earlier_recipe`, since a later release may have other defaults."""
+def set_up(
+    source: str, asked: Settings, earlier_recipe: Settings | None = None, prepared_as: dict[str, Any] | None = None
+) -> Experiment:
+    """A run that is resumed keeps its `earlier_recipe` and reads inputs as before, whichever release resumes it."""
     defaults = earlier_recipe or defaults_for(source, asked)
     settings = defaults | asked
     # Everything that can be checked without the data is, since loading may mean a download.
@@ -89,7 +103,7 @@ def set_up(source: str, asked: Settings, earlier_recipe: Settings | None = None)
     options |= {
         key: next(csv.reader([names], skipinitialspace=True)) for key, names in settings.pick(*_COLUMN_LISTS).items()
     }
-    data = datasets.load(source, device=device, **options)
+    data = datasets.load(source, device=device, prepared_as=prepared_as, **options)
     if data.train.ways is None and method.head != "linear":
         raise FlatshotError(f"{method.name} compares classes, and {source} has values to predict")
     if isinstance(data.train, ClassTasks):

@@ -6,6 +6,7 @@ from typing import Any
 
 Rows = Sequence[Mapping[str, str]]
 
+_RATES = {"inner_lr": "Inner LR", "inner_steps": "Inner steps", "outer_lr": "Outer LR"}
 _LATEX = {
     "±": r"$\pm$",
     "−": "$-$",
@@ -43,6 +44,7 @@ def tables(comparison: Mapping[str, Any]) -> tuple[Rows, Rows]:
         {
             "Method": row["name"],
             heading: estimate(row, metric),
+            **{title: "-" if row.get(key) is None else f"{row[key]:g}" for key, title in _RATES.items()},
             "Steps": str(row["steps"]),
             "ms a step": f"{row['ms_per_step']:.1f}",
             "Peak MiB": f"{row['peak_mib']:.1f}",

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flatshot import datasets, ranks, runs
+from flatshot.checkpoints import read_latest
 from flatshot.errors import FlatshotError
 from flatshot.evaluation import Evaluation
 from flatshot.experiments.baselines import baselines
@@ -30,12 +31,17 @@ def train(source: str, folder: Path, asked: Settings, observer: Observer | None 
     """Returns the result as JSON values. The run's description holds it too."""
     observer = observer or Observer()
     experiment = set_up(source, asked, ranks.from_first(lambda: _earlier_recipe(folder, asked)))
-    for note in experiment.data.notes:
-        observer.say(note)
+    identity = experiment.data_identity
     with ExitStack() as stack:
         begun = ranks.from_first(lambda: _open(folder, experiment, asked, stack))
         if "result" in begun:
-            return {**begun["result"], "run": str(folder), "resumed_from": experiment.settings.steps}
+            where = {"data": identity["source"], "run": str(folder)}
+            return {**begun["result"], **where, "resumed_from": experiment.settings.steps}
+        prepared_as = ranks.from_first(partial(_earlier_inputs, folder, experiment))
+        if prepared_as is not None:
+            experiment = set_up(source, asked, experiment.recipe, prepared_as)
+        for note in experiment.data.notes:
+            observer.say(note)
         ranks.from_first(partial(runs.write_json, folder / BEGUN, begun))
         if steps := experiment.settings.pretrain_steps:
             with observer.stage("pre-training", steps) as advance, _advising(observer):
@@ -43,10 +49,12 @@ def train(source: str, folder: Path, asked: Settings, observer: Observer | None 
         if asked.delta == "auto":
             begun["chosen_delta"] = begun.get("chosen_delta") or choose_delta(source, asked, experiment, observer)
             chosen = replace(asked, delta=begun["chosen_delta"])
-            experiment = set_up(source, chosen, experiment.recipe).start_from(experiment)
+            experiment = set_up(source, chosen, experiment.recipe, prepared_as).start_from(experiment)
             ranks.from_first(partial(runs.write_json, folder / BEGUN, begun))
 
         resumed_from = _fit(experiment, folder, observer, stack)
+        # Only now has a checkpoint of format 1, which has no digest, had its say on the data.
+        ranks.from_first(partial(runs.write_json, folder / BEGUN, begun | {"data": identity}))
         began, test = time.monotonic(), _test(experiment, observer)
         settings, learner = experiment.settings, experiment.learner
         seconds = learner.seconds_trained + time.monotonic() - began
@@ -54,8 +62,9 @@ def train(source: str, folder: Path, asked: Settings, observer: Observer | None 
             **report_of(test, experiment.data.test),
             **({} if source in datasets.BENCHMARKS else _against_baselines(experiment, test)),
             "method": settings.method,
-            "data": begun["data"],
+            "data": identity["source"],
             "steps": settings.steps,
+            "best_step": learner.history[-1].get("best_step") if learner.history else None,
             "device": str(learner.device),
             "seconds": round(seconds, 1),
         }
@@ -82,6 +91,17 @@ def _earlier_recipe(folder: Path, asked: Settings) -> Settings | None:
     return recipe if asked.method in (recipe.method, begun.get("named_method", recipe.method)) else None
 
 
+def _earlier_inputs(folder: Path, experiment: Experiment) -> dict[str, Any] | None:
+    """How the run has read its inputs so far, if they would now be read otherwise."""
+    inputs: dict[str, Any] | None = _latest_identity(folder).get("data", {}).get("inputs")
+    return None if inputs == origin_of(experiment.data.test).inputs else inputs
+
+
+def _latest_identity(folder: Path) -> dict[str, Any]:
+    saved = read_latest(folder / CHECKPOINTS) or read_latest(folder / CHECKPOINTS / _PRETRAINING)
+    return dict(saved["identity"]) if saved else {}
+
+
 def _has_progress(folder: Path) -> bool:
     """Without any, nothing can be lost, and a training that failed at once may be tried with other settings."""
     return (folder / BEGUN).exists() and ((folder / runs.DESCRIPTION).exists() or _has_checkpoint(folder))
@@ -94,7 +114,7 @@ def _has_checkpoint(folder: Path) -> bool:
 def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStack) -> dict[str, Any]:
     """Lock the folder, and return what the run is begun with. If it has already ended, its `result` is there too."""
     settings = {key: value for key, value in experiment.settings.given().items() if key not in _MAY_CHANGE}
-    now: dict[str, Any] = {"data": origin_of(experiment.data.test).source, "settings": settings}
+    now: dict[str, Any] = {"data": experiment.data_identity, "settings": settings}
     if not (folder / BEGUN).exists():
         runs.claim(folder)
     stack.enter_context(runs.locked(folder))
@@ -107,6 +127,8 @@ def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStac
     if settings.get("delta") == earlier.get("chosen_delta", "none was chosen"):
         before["delta"] = settings["delta"]
     runs.require_same(folder, {"data": earlier["data"], "settings": before}, now)
+    if not earlier["data"]["digest"]:
+        _require_no_sign_of_change(folder, description, experiment)
     if is_finished and description["settings"]["steps"] == settings["steps"]:
         runs.read_weights(folder, description)
         return {"result": description["result"]}
@@ -117,9 +139,16 @@ def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStac
     return earlier | {"settings": earlier["settings"] | {"steps": settings["steps"]}}
 
 
+def _require_no_sign_of_change(folder: Path, description: dict[str, Any], experiment: Experiment) -> None:
+    """A run of format 1 has no digest, but what it noted of its data must still be true."""
+    if recorded := description or _latest_identity(folder):
+        now = {"trained_classes": sorted(experiment.data.train.classes)}
+        runs.require_same(folder, {"trained_classes": recorded["trained_classes"] or now["trained_classes"]}, now)
+
+
 def _fit(experiment: Experiment, folder: Path, observer: Observer, stack: ExitStack) -> int | None:
     """Returns the step that it resumed from, if it did."""
-    settings, data, learner, plan = experiment.settings, experiment.data, experiment.learner, experiment.plan
+    settings, plan = experiment.settings, experiment.plan
     board = None
     if settings.tensorboard and ranks.own() == 0:
         need("tensorboard")
@@ -140,7 +169,7 @@ def _fit(experiment: Experiment, folder: Path, observer: Observer, stack: ExitSt
                     board.add_scalar("training/squared_gradient", row["squared_gradient"], fit.step)
                     board.add_scalar(f"validation/{fit.validation.metric}", fit.validation.mean, fit.step)
 
-        learner.fit(experiment.training, validate=data.val, checkpoints=folder / CHECKPOINTS, report=report, **plan)
+        experiment.fit(checkpoints=folder / CHECKPOINTS, report=report)
     return resumed_from
 
 

@@ -9,9 +9,10 @@ from flatshot import runs
 from flatshot.errors import DivergedError, FlatshotError, require_count
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.settings import Settings
-from flatshot.experiments.setup import Experiment, origin_of, set_up
+from flatshot.experiments.setup import Experiment, set_up
 from flatshot.extras import need
 from flatshot.fitting import Fit
+from flatshot.storage import migrations
 
 STUDY, CONFIG = "study.log", "config.toml"
 _RANGES = {"alpha": (0.001, 0.5), "delta": (0.0005, 2.0), "co_learner": (0.05, 2.0)}
@@ -31,7 +32,7 @@ def tune(
     if not start:
         raise FlatshotError("every rate and radius is fixed by an option, so there is nothing to tune")
     ranges = {name: _RANGES.get(name, (value / 10, value * 5)) for name, value in start.items()}
-    study = _open_study(folder, {"data": origin_of(default.data.val).source, **default.settings.given()}, start)
+    study = _open_study(folder, {"data": default.data_identity, **default.settings.given()}, start)
 
     def objective(trial: Any) -> float:
         values = {name: trial.suggest_float(name, *bounds, log=True) for name, bounds in ranges.items()}
@@ -55,6 +56,7 @@ def tune(
         "method": default.settings.method,
         "best": best,
         "validation": study.best_trial.user_attrs["validation"],
+        "best_step": study.best_trial.user_attrs.get("best_step"),
         "trials": done,
         "pruned": len(study.get_trials(states=(states.PRUNED,))),
         "config": str(folder / CONFIG),
@@ -78,12 +80,15 @@ def _open_study(folder: Path, settings: dict[str, Any], start: dict[str, float])
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     if not (folder / STUDY).exists():
         runs.claim(folder)
-    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(folder / STUDY)))
+    journal, path = optuna.storages.journal, str(folder / STUDY)
+    # The default lock is a symbolic link, which Windows lets few users make.
+    storage = optuna.storages.JournalStorage(journal.JournalFileBackend(path, journal.JournalFileOpenLock(path)))
     pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
     study = optuna.create_study(
         storage=storage, pruner=pruner, study_name="flatshot", direction="maximize", load_if_exists=True
     )
-    runs.require_same(folder, study.user_attrs.get("settings", settings), settings)
+    if "settings" in study.user_attrs:
+        runs.require_same(folder, migrations.upgraded_study(study.user_attrs["settings"]), settings)
     study.set_user_attr("settings", settings)
     if not any(trial.state.name in ("COMPLETE", "PRUNED", "WAITING") for trial in study.trials):
         study.enqueue_trial(start)
@@ -92,21 +97,22 @@ def _open_study(folder: Path, settings: dict[str, Any], start: dict[str, float])
 
 def _try(experiment: Experiment, trial: Any) -> float:
     """The best validation merit of one training, which stops early if it falls behind the median."""
-    pruned, data, plan = need("optuna").TrialPruned, experiment.data, experiment.plan
+    pruned, plan = need("optuna").TrialPruned, experiment.plan
     plan.setdefault("validate_every", max(1, plan["steps"] // _CHANCES_TO_PRUNE))
     merits = []
 
     def report(fit: Fit) -> None:
         if fit.is_due and fit.validation is not None:
             merits.append(fit.best_merit)
-            if fit.best_step == fit.step:
-                trial.set_user_attr("validation", fit.validation.to_json())
+            if fit.best_step in (0, fit.step):
+                trial.set_user_attr("validation", fit.validation.to_json() if fit.best_step else fit.start_validation)
+                trial.set_user_attr("best_step", fit.best_step)
             trial.report(fit.best_merit, fit.step)
             if fit.step < fit.plan.steps and trial.should_prune():
                 raise pruned
 
     try:
-        experiment.learner.fit(experiment.training, validate=data.val, report=report, **plan)
+        experiment.fit(report=report, **plan)
     except DivergedError:
         raise pruned from None
     if not merits or not math.isfinite(merits[-1]):

@@ -8,7 +8,7 @@ from typing import Any
 from flatshot import analysis, models, runs
 from flatshot.datasets import ClassTasks
 from flatshot.errors import FlatshotError
-from flatshot.experiments.evaluate import tasks_for
+from flatshot.experiments.run_tasks import tasks_for
 from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import choose_device
 from flatshot.learner import Learner

@@ -49,7 +49,12 @@ def _contents(folder: Path) -> tuple[dict[str, Any] | None, dict[str, Path]]:
 
 def _caption(run: Findings) -> str:
     result = run.description.get("result")
-    return f"{run.name} on {result['data']}: test {summarise(result)}." if result else run.name
+    if not result:
+        return run.name
+    kept = (
+        " No step validated as well as the starting weights, which were kept." if result.get("best_step") == 0 else ""
+    )
+    return f"{run.name} on {result['data']}: test {summarise(result)}.{kept}"
 
 
 def _sharpness(run: Findings) -> dict[str, str] | None:

@@ -55,7 +55,8 @@ def plots(runs: Sequence[Findings]) -> list[Plot]:
         return ((i, run.name, run.results[diagnostic]) for i, run in enumerate(runs) if run.results.get(diagnostic))
 
     def curve(index: int, run: Findings, *keys: str) -> Line:
-        rows = [row for row in run.history if keys[0] in row]
+        start = [{"step": 0, "validation": row["start_validation"]} for row in run.history if "start_validation" in row]
+        rows = [row for row in (*start, *run.history) if keys[0] in row]
         values = [row[keys[0]][keys[1]] if keys[1:] else row[keys[0]] for row in rows]
         return Line(index, run.name, [row["step"] for row in rows], values)
 

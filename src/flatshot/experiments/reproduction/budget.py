@@ -90,7 +90,8 @@ class Clock:
         """Seconds of one run's validations and test."""
         settings = resolved(cell)
         plan = Plan(**settings.pick("steps", "validate_every", "validation_episodes"))
-        episodes = math.ceil(plan.steps / plan.period) * plan.validation_episodes + (settings.episodes or 0)
+        validations = 1 + math.ceil(plan.steps / plan.period)  # The first is of the starting weights.
+        episodes = validations * plan.validation_episodes + (settings.episodes or 0)
         return episodes * self.pace(cell).episode
 
     def total(self, cell: Cell) -> float:

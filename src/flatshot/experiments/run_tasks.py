@@ -1,0 +1,141 @@
+"""The tasks to judge a run on: its own split wherever its data now lies, and never a class that it was trained on."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flatshot import datasets
+from flatshot.datasets import ClassTasks, Origin, Splits, Tasks
+from flatshot.datasets.stores import ConvertedImages
+from flatshot.errors import FlatshotError
+from flatshot.experiments.observer import Observer
+from flatshot.experiments.overlap import Overlap, names_in, overlap_of
+from flatshot.experiments.settings import TABLE, Settings
+from flatshot.experiments.setup import origin_of
+from flatshot.learner import Learner
+
+_CARRIED_OVER = ("ways", "shots", "backbone", "backbone_blocks", "backbone_size", *Settings.names(TABLE))
+_SMALLEST_EPISODE = {"ways": 2, "shots": 1, "queries": 1, "test_queries": 1}
+
+Options = dict[str, Any]
+
+
+def tasks_for(
+    learner: Learner, split: str, source: str | None = None, observer: Observer | None = None, **asked: Any
+) -> Tasks:
+    """One split of the learner's own data, or of `source` in the form that the learner reads."""
+    run, is_named = learner.origin, bool(source)
+    if not (source := source or (run.source if run else None)):
+        raise FlatshotError("this run was not trained on a benchmark, a folder or a file; name its data with --data")
+    if run is None:
+        return _split_of(datasets.load(source, **asked, device=learner.device), split)
+    benchmark = datasets.BENCHMARKS.get(source)
+    if benchmark and benchmark.kind != run.inputs["kind"] and "backbone" not in run.inputs:
+        raise FlatshotError(f"the run reads {run.inputs['kind']} inputs, and {source} has {benchmark.kind} inputs")
+    if not (is_named or benchmark or Path(source).exists()):
+        raise FlatshotError(f"the run's data is no longer at {source}; say where it is with --data")
+
+    def load(options: Options) -> tuple[Splits, Overlap]:
+        data = datasets.load(source, **options, prepared_as=run.inputs, device=learner.device)
+        return data, overlap_of(data, run, learner.trained_classes)
+
+    own, other = _options(run, asked, reads_files=benchmark is None)
+    if benchmark:
+        data, overlap = load(own if source == run.source else other)
+    else:
+        data, overlap = _load_files(load, own, other)
+    tasks = _split_of(data, split)
+    if not (benchmark or (overlap.has_changed and not is_named)):
+        tasks = _regrouped(data, split, overlap, run, own, observer or Observer(), are_queries_asked="queries" in asked)
+    elif split != "train" and (seen := overlap.trained.intersection(tasks.classes)):
+        raise FlatshotError(f"{_noun(run)} {min(seen)!r} was trained on, but is in the {split} split of {source}")
+    elif overlap.has_changed and not is_named:
+        raise FlatshotError(f"{source} has changed since training; restore it, or give it as --data to test on it so")
+    return _as_the_run_reads(tasks, run.inputs, is_benchmark=benchmark is not None)
+
+
+def _options(run: Origin, asked: Options, *, reads_files: bool) -> tuple[Options, Options]:
+    """For loading the run's own data, and for loading other data."""
+    own = {key: value for key, value in run.options.items() if key != "test_queries" or "queries" not in asked}
+    other = {key: own[key] for key in _CARRIED_OVER if key in own}
+    if reads_files and run.inputs["kind"] == "image":
+        asked = {"channels": run.inputs["shape"][0], "image_size": run.inputs["shape"][1:]} | asked
+    return own | asked, other | asked
+
+
+def _load_files(
+    load: Callable[[Options], tuple[Splits, Overlap]], own: Options, other: Options
+) -> tuple[Splits, Overlap]:
+    """Whether they are the run's own data shows only once they are read."""
+    try:
+        data, overlap = load(own)
+        is_kept = overlap.is_own or overlap.has_same_names
+    except FlatshotError:
+        # They may be its own all the same, with too few classes or examples left to fill all three splits.
+        smallest = {key: count for key, count in _SMALLEST_EPISODE.items() if key in own}
+        data, overlap = load(own | smallest | {"held_out": None})
+        is_kept = overlap.is_own
+    return (data, overlap) if is_kept else load(other)
+
+
+def _regrouped(
+    data: Splits,
+    split: str,
+    overlap: Overlap,
+    run: Origin,
+    own: Options,
+    observer: Observer,
+    *,
+    are_queries_asked: bool,
+) -> Tasks:
+    """The run's classes stay in the split they were in, and only new ones go where loading put them."""
+    loaded = _split_of(data, split)
+    origin, classes = origin_of(loaded), set(loaded.classes)
+    if overlap.is_own:
+        earlier = {"train": overlap.trained, **run.held_out}
+        classes = classes.difference(*earlier.values()) | names_in(data).intersection(earlier.get(split, ()))
+        if overlap.has_changed:
+            observer.say(f"this is the run's own data, changed since training; each {_noun(run)} keeps its split")
+    if split != "train":
+        if left_out := overlap.trained & classes:
+            observer.say(f"left out {len(left_out):,} that the run was trained on, such as {min(left_out)!r}")
+        classes -= overlap.trained
+    options = origin.options | ({key: own[key] for key in _SMALLEST_EPISODE if key in own} if overlap.is_own else {})
+    if data.pool is None or (classes == set(loaded.classes) and options == origin.options):
+        return loaded
+
+    if len(classes) < (ways := options.get("ways", 1)):
+        fewer = f", or --ways {len(classes)}" if len(classes) > 1 else ""
+        raise FlatshotError(
+            f"the run was trained on {len(overlap.trained):,} of the {len(names_in(data)):,} classes or groups in "
+            f"{origin.source}, and its {split} split has {len(classes)} others but needs {ways}; give other data{fewer}"
+        )
+    if isinstance(loaded, ClassTasks) and not are_queries_asked:
+        spare = max(1, min(len(data.pool.members[name]) for name in classes) - options["shots"])
+        options |= {key: min(options[key], spare) for key in ("queries", "test_queries") if key in options}
+    return data.pool.tasks_of(split, sorted(classes), replace(origin, options=options))
+
+
+def _as_the_run_reads(tasks: Tasks, inputs: Options, *, is_benchmark: bool) -> Tasks:
+    given = origin_of(tasks).inputs
+    if isinstance(tasks, ClassTasks) and _are_pixels(given) and _are_pixels(inputs):
+        # A benchmark is as its authors meant it. Files are read as the run would read them to predict.
+        invert = inputs["inverted"] and not is_benchmark
+        if invert or given["shape"] != inputs["shape"]:
+            tasks.store = ConvertedImages(tasks.store, inputs["shape"], invert)
+    elif given["shape"] != inputs["shape"]:
+        raise FlatshotError(f"the run reads inputs of {inputs['shape']}, and these are {given['shape']}")
+    return tasks
+
+
+def _split_of(data: Splits, split: str) -> Tasks:
+    return {"train": data.train, "val": data.val, "test": data.test}[split]
+
+
+def _noun(run: Origin) -> str:
+    return str(run.options.get("group", "class"))
+
+
+def _are_pixels(inputs: Options) -> bool:
+    return inputs["kind"] == "image" and "backbone" not in inputs

@@ -1,0 +1,52 @@
+"""Reads what format 1 wrote as format 2. Files stay as they are until their run goes on.
+
+Format 1 knew data by its path alone, so its digest is empty here, and the path goes on standing in for it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def upgraded(name: str, contents: dict[str, Any]) -> dict[str, Any]:
+    """The contents of the JSON file called `name`."""
+    if contents["format"] > 1:
+        return contents
+    match name:
+        case "run.json":
+            return contents | {"data": contents["data"] and contents["data"] | {"digest": ""}}
+        case "begun.json":
+            return _with_unknown_digest(contents)
+        case "plan.json":
+            return contents | {"plan": _with_unknown_digest(contents["plan"])}
+    return contents
+
+
+def upgraded_study(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a study was begun with. They have no number, and format 1 shows in their `data`."""
+    return _with_unknown_digest(settings) if isinstance(settings["data"], str) else settings
+
+
+def upgraded_identity(checkpoint: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """What a checkpoint says of its training. What format 1 did not record is taken to have been as it is `now`."""
+    identity: dict[str, Any] = checkpoint["identity"]
+    return identity if checkpoint["format"] > 1 else _completed(identity, now)
+
+
+def _with_unknown_digest(record: dict[str, Any]) -> dict[str, Any]:
+    return record | {"data": {"source": record["data"], "digest": ""}}
+
+
+def _completed(earlier: Any, now: Any) -> Any:
+    if isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):
+        return list(map(_completed, earlier, now))
+    if not (isinstance(earlier, Mapping) and isinstance(now, Mapping)):
+        return earlier
+    recorded = {key: value for key, value in earlier.items() if _is_comparable(key, value)}
+    if "source" in earlier:
+        recorded["digest"] = ""
+    return {key: _completed(recorded[key], value) if key in recorded else value for key, value in now.items()}
+
+
+def _is_comparable(key: str, value: Any) -> bool:
+    """Format 1 said nothing of tasks that have no origin, and knew a backbone by other means."""
+    return not ((key == "data" and value is None) or (key == "backbone" and isinstance(value, Mapping)))
