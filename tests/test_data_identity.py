@@ -197,3 +197,32 @@ def test_fit_goes_on_only_with_the_same_training_and_validation_data(source):
         fit(2, 1, 0)
     with pytest.raises(fs.FlatshotError, match="begun with other validation data"):
         fit(2, 0, 1)
+
+
+def write_table(path, patients, seed=0):
+    """Each patient's rows depend on their number and the seed alone."""
+    rows = (
+        f"{patient},{dose:.3f},{dose * patient + noise:.3f}\n"
+        for patient in patients
+        for dose, noise in np.random.default_rng([seed, patient]).normal(size=(6, 2))
+    )
+    Path(path).write_text("patient,dose,level\n" + "".join(rows))
+
+
+@pytest.mark.parametrize("roles", ["--group patient --target level", "--target patient --ways 2"])
+def test_a_table_is_known_by_its_rows(roles, run, refused, scored):
+    command = f"train visits.csv {roles} --split-seed 7 --steps 1 --out run {QUICK.removeprefix('--ways 2')} --shots 2"
+    write_table("visits.csv", range(15))
+    result, test = run(command), scored("evaluate run")
+    Path("visits.csv").rename("moved.csv")
+    assert run(command.replace("visits", "moved"))["resumed_from"] == 1
+    assert run("evaluate run --data moved.csv")["ci95"] == result["ci95"]
+
+    write_table("visits.csv", range(15), seed=1)
+    assert "other data" in refused(command)
+    write_table("fewer.csv", [patient for patient in range(15) if str(patient) != min(test)])
+    assert scored("evaluate run --data fewer.csv") == test - {min(test)}
+    write_table("trained.csv", map(int, fs.load("run").trained_classes))
+    assert "was trained on 10 of the 10" in refused("evaluate run --data trained.csv")
+    write_table("other.csv", map(int, fs.load("run").trained_classes), seed=1)
+    assert len(scored("evaluate run --data other.csv")) == 2

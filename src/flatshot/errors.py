@@ -13,16 +13,16 @@ class UnsupportedModuleError(FlatshotError):
     """A module that flatshot cannot meta-train exactly."""
 
 
-class NoImprovementWarning(UserWarning):
-    """No step of a training validated as well as the weights that it began with, so it ended on those."""
-
-
 class DivergedError(FlatshotError):
     """A loss or a gradient was not finite. The weights were left as they were."""
 
 
 class FlatshotWarning(UserWarning):
     """Something about an answer that the user should know. The command line prints it as one line."""
+
+
+class NoImprovementWarning(FlatshotWarning):
+    """No step of a training validated as well as the weights that it began with, so it ended on those."""
 
 
 def require_known(kind: str, name: str, known: Collection[str]) -> None:

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from flatshot import keyed
-from flatshot.datasets.splitting import SPLITS, ClassSplit, EpisodeSize, check_held_out, default_held_out, draw_classes
+from flatshot.datasets.identity import KeyOf
+from flatshot.datasets.splitting import (
+    ClassSplit,
+    EpisodeSize,
+    check_held_out,
+    default_held_out,
+    draw_classes,
+    split_pool,
+)
 from flatshot.datasets.tasks import Origin, Splits, Store, Tasks
 from flatshot.episodes import Episodes, map_tensors
 from flatshot.errors import FlatshotError, require_count
@@ -35,11 +43,13 @@ class Grouped:
     times: Tensor | None = None
     names: Sequence[str] = ()
     digest: str = ""
+    key_of: KeyOf | None = None
 
     def tasks(self, source: str, groups: ClassSplit, options: dict[str, Any]) -> Splits:
-        origin = Origin(source, options, self.inputs, self.digest)
-        train, val, test = (GroupTasks(self, groups[split], split, origin) for split in SPLITS)
-        return Splits(train, val, test)
+        return split_pool(self, groups, Origin(source, options, self.inputs, self.digest))
+
+    def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> "GroupTasks":
+        return GroupTasks(self, classes, split, origin)
 
 
 class GroupTasks(Tasks):

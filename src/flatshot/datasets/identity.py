@@ -76,9 +76,12 @@ def recognised(members: Mapping[str, Tensor], key_of: KeyOf, marks: Mapping[str,
     for owner, keys in marks.items():
         for key in keys:
             owners[key].append(owner)
+    marked = {name: owners.keys() & map(key_of, numbers.tolist()) for name, numbers in members.items()}
+    holders = Counter(key for keys in marked.values() for key in keys)
     found = {}
-    for name, numbers in members.items():
-        held = Counter(owner for key in set(map(key_of, numbers.tolist())) for owner in owners.get(key, ()))
+    for name, keys in marked.items():
+        # A row that several classes hold, as in a table of few categories, does not show that one was renamed.
+        held = Counter(owner for key in keys for owner in owners[key] if owner == name or holders[key] == 1)
         if same := {owner for owner, count in held.items() if 2 * count >= len(marks[owner])}:
             found[name] = same
     return found

@@ -25,7 +25,7 @@ from flatshot.datasets.columns import (
 from flatshot.datasets.counters import is_saved_index, numbers_the_rows
 from flatshot.datasets.features import Pretrained
 from flatshot.datasets.groups import Grouped, plan_groups
-from flatshot.datasets.identity import digest_of, without_copies
+from flatshot.datasets.identity import KeyOf, content_key, digest_of, without_copies
 from flatshot.datasets.readings import Dates, Names, fit_quantities, holds_quantities, in_one_case
 from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, plan
 from flatshot.datasets.table_files import Table, read_table
@@ -124,12 +124,13 @@ def load_table(
     names = [f"row {row}" for row in table.rows]
     if rows.texts:
         names = [f"{name}: {text}" for name, text in zip(names, rows.texts, strict=True)]
-    digest = _digest(table, spec, rows)
+    digest, key_of = _identity(table, spec, rows)
     if spec.group:
         grouped = Grouped(store, _read_targets(table, spec.target), rows.members, inputs, rows.times, names, digest)
-        splits = grouped.tasks(path, split, recorded)
+        splits = replace(grouped, key_of=key_of).tasks(path, split, recorded)
     else:
-        splits = Labelled(store, rows.members, split, inputs, names=names, digest=digest).tasks(path, size, **recorded)
+        labelled = Labelled(store, rows.members, split, inputs, names=names, digest=digest, key_of=key_of)
+        splits = labelled.tasks(path, size, **recorded)
     alone = sum(len(rows.members[name]) for name in rows.members.keys() - set[str]().union(*split.values()))
     return replace(splits, notes=_notes(spec, counters, rows.notes, alone))
 
@@ -265,11 +266,14 @@ def _prepare(
     return features, spec.to_json() | {"shape": backbone["shape"][-1:], "backbone": backbone}
 
 
-def _digest(table: Table, spec: TableSpec, rows: _Rows) -> str:
-    """Of the columns in use, as they were understood. The file's format, and its other columns, do not count."""
+def _identity(table: Table, spec: TableSpec, rows: _Rows) -> tuple[str, KeyOf]:
+    """The digest, and each row's key, of the columns in use as they were understood. The rest does not count."""
     features = [each.names(table) if isinstance(each, NameColumn) else each.values(table) for each in spec.features]
     target = spec.target.values(table) if isinstance(spec.target, ValueTarget) else rows.labels
-    return digest_of(features, rows.texts, target, rows.times, rows.members)
+    in_a_row = (*features, rows.texts, target if spec.group else None)
+    columns = [each.numpy() if isinstance(each, Tensor) else each for each in in_a_row if each is not None]
+    digest = digest_of(features, rows.texts, target, rows.times, rows.members)
+    return digest, lambda row: content_key([column[row] for column in columns])
 
 
 def _read_targets(table: Table, target: ClassTarget | ValueTarget) -> Tensor:

@@ -47,7 +47,8 @@ def tasks_for(
         data, overlap = _load_files(load, own, other)
     tasks = _split_of(data, split)
     if not (benchmark or (overlap.has_changed and not is_named)):
-        tasks = _regrouped(data, split, overlap, run, own, observer or Observer(), are_queries_asked="queries" in asked)
+        tasks = _regrouped(data, split, overlap, run, own, are_queries_asked="queries" in asked)
+        _tell(observer or Observer(), overlap, run)
     elif split != "train" and (seen := overlap.trained.intersection(tasks.classes)):
         raise FlatshotError(f"{_noun(run)} {min(seen)!r} was trained on, but is in the {split} split of {source}")
     elif overlap.has_changed and not is_named:
@@ -85,7 +86,6 @@ def _regrouped(
     overlap: Overlap,
     run: Origin,
     own: Options,
-    observer: Observer,
     *,
     are_queries_asked: bool,
 ) -> Tasks:
@@ -95,11 +95,7 @@ def _regrouped(
     if overlap.is_own:
         earlier = {"train": overlap.trained, **run.held_out}
         classes = classes.difference(*earlier.values()) | names_in(data).intersection(earlier.get(split, ()))
-        if overlap.has_changed:
-            observer.say(f"this is the run's own data, changed since training; each {_noun(run)} keeps its split")
     if split != "train":
-        if left_out := overlap.trained & classes:
-            observer.say(f"left out {len(left_out):,} that the run was trained on, such as {min(left_out)!r}")
         classes -= overlap.trained
     options = origin.options | ({key: own[key] for key in _SMALLEST_EPISODE if key in own} if overlap.is_own else {})
     if data.pool is None or (classes == set(loaded.classes) and options == origin.options):
@@ -115,6 +111,13 @@ def _regrouped(
         spare = max(1, min(len(data.pool.members[name]) for name in classes) - options["shots"])
         options |= {key: min(options[key], spare) for key in ("queries", "test_queries") if key in options}
     return data.pool.tasks_of(split, sorted(classes), replace(origin, options=options))
+
+
+def _tell(observer: Observer, overlap: Overlap, run: Origin) -> None:
+    if overlap.is_own and overlap.has_changed:
+        observer.say(f"this is the run's own data, changed since training; each {_noun(run)} keeps its split")
+    elif overlap.trained and not overlap.is_own:
+        observer.say(f"left out what the run was trained on: {min(overlap.trained)!r}, {len(overlap.trained):,} in all")
 
 
 def _as_the_run_reads(tasks: Tasks, inputs: Options, *, is_benchmark: bool) -> Tasks:

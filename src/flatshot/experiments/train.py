@@ -21,6 +21,7 @@ from flatshot.experiments.setup import Experiment, origin_of, set_up
 from flatshot.extras import need
 from flatshot.fitting import Fit
 from flatshot.runs import BEGUN, CHECKPOINTS
+from flatshot.storage import migrations
 
 # These change how a run is computed or watched, and not what it is.
 _MAY_CHANGE = ("device", "chunk", "tensorboard")
@@ -141,9 +142,15 @@ def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStac
 
 def _require_no_sign_of_change(folder: Path, description: dict[str, Any], experiment: Experiment) -> None:
     """A run of format 1 has no digest, but what it noted of its data must still be true."""
-    if recorded := description or _latest_identity(folder):
-        now = {"trained_classes": sorted(experiment.data.train.classes)}
-        runs.require_same(folder, {"trained_classes": recorded["trained_classes"] or now["trained_classes"]}, now)
+    recorded, tasks = description or _latest_identity(folder), experiment.data.train
+    if recorded["trained_classes"] not in ([], sorted(tasks.classes)):  # Names may be read otherwise today.
+        origin, device = origin_of(tasks), experiment.learner.device
+        tasks = datasets.load(
+            origin.source, **origin.options, prepared_as=recorded["data"]["inputs"], device=device
+        ).train
+    now = migrations.signs_of_data(origin_of(tasks).inputs, tasks.classes)
+    earlier = migrations.signs_of_data(recorded["data"]["inputs"], recorded["trained_classes"])
+    runs.require_same(folder, now | {name: earlier[name] for name in earlier.keys() & now.keys()}, now)
 
 
 def _fit(experiment: Experiment, folder: Path, observer: Observer, stack: ExitStack) -> int | None:

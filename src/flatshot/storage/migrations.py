@@ -3,7 +3,7 @@
 Format 1 knew data by its path alone, so its digest is empty here, and the path goes on standing in for it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 
@@ -30,6 +30,14 @@ def upgraded_identity(checkpoint: Mapping[str, Any], now: Mapping[str, Any]) -> 
     """What a checkpoint says of its training. What format 1 did not record is taken to have been as it is `now`."""
     identity: dict[str, Any] = checkpoint["identity"]
     return identity if checkpoint["format"] > 1 else _completed(identity, now)
+
+
+def signs_of_data(inputs: Mapping[str, Any], trained_classes: Collection[str]) -> dict[str, Any]:
+    """What format 1 noted of its data's content, for want of a digest."""
+    means = {
+        f"the mean of {each['name']}": f"{each['mean']:.9g}" for each in inputs.get("columns", ()) if "mean" in each
+    }
+    return means | ({"trained_classes": sorted(trained_classes)} if trained_classes else {})
 
 
 def _with_unknown_digest(record: dict[str, Any]) -> dict[str, Any]:
