@@ -52,6 +52,7 @@ SAVED_AS = {
     "day first": lambda frame: frame.to_csv(index=False, date_format="%d/%m/%Y"),
     "years of two digits": lambda frame: frame.to_csv(index=False, date_format="%d/%m/%y"),
     "saved twice by pandas": lambda frame: frame.reset_index(names="Unnamed: 0").to_csv(),
+    "hard spaces": lambda frame: frame.to_csv(index=False).replace(", Nord", ",\xa0Nord", 20),
     "month first": lambda frame: frame.to_csv(index=False, date_format="%m/%d/%Y"),
     "money": lambda frame: frame.assign(dose=frame.dose.map("${:,.2f}".format)).to_csv(index=False),
     "groups with a point": lambda frame: frame.astype({"patient": float}).to_csv(index=False),
@@ -90,6 +91,11 @@ def test_parquet_and_workbooks_read_like_the_frame(frame, tmp_path):
 def test_a_bad_cell_is_named(frame, tmp_path, old, new, message):
     with pytest.raises(FlatshotError, match=f"v.csv.*{message}"):
         drawn(written(tmp_path / "v.csv", frame.to_csv(index=False).replace(old, new, 1)))
+
+
+def test_points_are_decimal_where_nothing_says_otherwise(frame):
+    frame["dose"], frame["score"] = np.resize([4.125, 950.125], len(frame)), frame.score // 1
+    torch.testing.assert_close(drawn(frame.astype({"dose": str})), drawn(frame))
 
 
 def test_what_could_be_read_two_ways_is_refused(frame):

@@ -171,10 +171,17 @@ def test_a_doubtful_cell_is_refused_whatever_is_beside_it(trained, run, cell, me
         trained[run][1].predict([ROW | {"dose": "1.234,5", "day": "13/01/2024"}, ROW | cell])
 
 
-def test_an_english_file_is_not_read_as_german(trained):
+@pytest.mark.parametrize(("run", "style", "dose"), [("German", "British", 4.125), ("British", "German", 4125)])
+def test_a_file_is_not_read_in_another_language(trained, run, style, dose):
     with pytest.raises(fs.FlatshotError, match=r"'4\.125' could have a decimal or a thousands mark"):
-        trained["German"][1].predict(written([ROW | {"dose": 4.125, "day": "2024-02-01"}], "British"))
-    assert read(trained["British"][1], written([ROW], "German"))["dose"] == 4500
+        trained[run][1].predict(written([ROW | {"dose": dose, "day": "2024-02-01"}], style))
+
+
+def test_the_size_of_a_column_settles_a_file_with_another_delimiter():
+    small = [row | {"dose": row["dose"] / 1000} for row in visits()]
+    learner = learner_of(written(small, "British"), target="patient", features=["dose"], ways=2)
+    Path("other.csv").write_text("dose;note\n3.158;\n3,158;\n")
+    assert learner.adapt(small[:12]).reader.gather("other.csv").values.tolist() == [[3.158], [3.158]]
 
 
 def test_examples_are_read_as_in_training(trained):
@@ -227,7 +234,7 @@ def test_an_unseen_category_is_told_of(trained, capsys):
 def test_one_column_may_have_decimal_commas():
     source = written(visits(), "German")
     predictor = learner_of(source, target="patient", features=["dose"], ways=2).adapt(visits()[:12])
-    Path("one.csv").write_text("dose\n12,5\n4.500\n")
+    Path("one.csv").write_text("dose\n12,5\n  \n4.500\n")
     assert predictor.reader.gather("one.csv").values.tolist() == [[12.5], [4500]]
 
 

@@ -28,6 +28,7 @@ _NUMBER_BY_MARK = {
     )
     for mark, other in (".,", ",.")
 }
+_PLAIN_DECIMAL = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))")
 _AS_PLAIN = {mark: str.maketrans(mark, ".", f"{other} '") for mark, other in (".,", ",.")}
 _CURRENCIES_AND_PERCENT = "$€£¥% "
 _WHOLE = re.compile(r"(-?\d+)[.,]0")
@@ -59,9 +60,14 @@ def as_name(cell: Cell) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
+def folded(text: str) -> str:
+    """Without its case, and with any run of spaces as one."""
+    return " ".join(text.casefold().split())
+
+
 def as_retyped(name: str) -> str:
     """What is left of a name once pandas or a spreadsheet has guessed its type: 1234 of 01234, and nothing of NA."""
-    name = name.casefold()
+    name = folded(name)
     if _CODE.fullmatch(name):
         return "/".join(map(str, Decimal(name.replace(",", ".")).as_integer_ratio())).removesuffix("/1")
     return "" if _EMPTIED_BY_PANDAS.fullmatch(name) else name.removesuffix(" 00:00:00")
@@ -71,6 +77,8 @@ def number_by_mark(cell: Cell) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a number."""
     if not isinstance(cell, str):
         return dict.fromkeys(".,", cell)
+    if _PLAIN_DECIMAL.fullmatch(cell):  # Most cells are, and this is faster.
+        return {".": float(cell)}
     text = unicodedata.normalize("NFKC", cell).replace("−", "-").strip(_CURRENCIES_AND_PERCENT)
     return {
         mark: float(text.translate(_AS_PLAIN[mark]))

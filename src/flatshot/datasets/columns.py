@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from flatshot.datasets.cells import folded
 from flatshot.datasets.readings import Names, Quantities, fit_quantities, holds_quantities
 from flatshot.datasets.table_files import Table, column_key
 from flatshot.errors import FlatshotError, FlatshotWarning
@@ -104,7 +105,7 @@ def _fit_numbers(table: Table, name: str, training: Tensor) -> Feature | None:
 
 def _fit_categories(table: Table, name: str, training: Tensor, *, asked: bool) -> Feature | None:
     reading = Names.fit(table.columns[name])
-    cells = [cell.casefold() for cell in reading.read(table, name)]
+    cells = list(map(folded, reading.read(table, name)))
     count = len(set(cells))
     if count > (MOST_CATEGORIES if asked else min(MOST_CATEGORIES, max(_FEW_CATEGORIES, len(cells) // 2))):
         raise FlatshotError(

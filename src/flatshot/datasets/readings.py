@@ -17,6 +17,7 @@ from flatshot.datasets.cells import (
     as_retyped,
     days_by_order,
     filled,
+    folded,
     is_gap,
     looks_like_date,
     number_by_mark,
@@ -63,35 +64,47 @@ class Numbers(Quantities):
     def fit(cls, table: Table, column: str, rows: Tensor | None, advice: str) -> Self:
         """The mark is the one that the column's other numbers use, or else the table's."""
         shown = table.decimal_marks[column], set[str]().union(*table.decimal_marks.values())
-        reading = cls(next((min(marks) for marks in shown if len(marks) == 1), None), table.delimiter)
-        values = reading.read(table, column, advice).nan_to_num().abs()
-        largest = float((values if rows is None else values[rows]).max())
+        mark = next((min(marks) for marks in shown if len(marks) == 1), None)
+        by_mark = {cell: number_by_mark(cell) for cell in filled(table.columns[column])}
+        doubtful = {cell: values for cell, values in by_mark.items() if len(set(values.values())) > 1}
+        if doubtful and mark is None:
+            for cell, values in doubtful.items():
+                if "," in str(cell) or table.delimiter == ";":
+                    raise table.refuse(column, cell, _either_mark(*sorted(values.values(), key=abs)))
+            mark = "."
+        sizes = cls(mark, table.delimiter).read(table, column, advice).nan_to_num().abs()
         # The training table itself must stay readable, whatever its held-out rows hold.
-        for cell, value in dict(zip(table.columns[column], values.tolist(), strict=True)).items():
-            if value > largest and len(set(number_by_mark(cell).values())) > 1:
-                largest = value
-        return replace(reading, largest=largest)
+        as_read = [abs(values[mark or "."]) for values in doubtful.values()]
+        return cls(mark, table.delimiter, max([float((sizes if rows is None else sizes[rows]).max()), *as_read]))
 
     def value(self, cell: Cell, delimiter: str | None) -> float:
-        by_mark = number_by_mark(cell)
-        if not by_mark or not all(map(math.isfinite, by_mark.values())):
+        values = set((by_mark := number_by_mark(cell)).values())
+        if not values or not all(map(math.isfinite, values)):
             raise _Unreadable("is not a finite number; correct or empty the cell")
-        small, *others = sorted(set(by_mark.values()), key=abs)
-        if not others:
-            return small
-        if (value := self._settle(by_mark, small, others[0], delimiter)) is None:
-            raise _Unreadable(f"could have a decimal or a thousands mark; write it as {others[0]:.0f} or {small:.4f}")
+        if len(values) == 1:
+            return values.pop()
+        small, large = sorted(values, key=abs)
+        if (value := self._settle(by_mark, small, large, delimiter)) is None:
+            raise _Unreadable(_either_mark(small, large))
         return value
 
     def _settle(self, by_mark: dict[str, float], small: float, large: float, delimiter: str | None) -> float | None:
         customary = by_mark["," if delimiter == ";" else "."]
-        by_size = None if self.largest is None else large if abs(large) <= _HEADROOM * self.largest else small
-        if self.mark is None and customary == small and (delimiter or by_size is None):
-            return small
-        if self.mark and (delimiter in (None, self.delimiter) or customary == by_mark[self.mark]):
-            return None if by_mark[self.mark] == large and by_size == small else by_mark[self.mark]
-        # The run cannot speak for this file, so the file's custom and the column's size have to agree.
-        return customary if customary == by_size else None
+        is_too_large = self.largest is not None and abs(large) > _HEADROOM * self.largest
+        if self.mark is None:
+            if customary == large:
+                return large if abs(large) <= (self.largest or 0) else None
+            # Text in a frame has no delimiter to hint at its language.
+            return small if delimiter or is_too_large or self.largest is None else None
+        fitted = by_mark[self.mark]
+        if delimiter in (None, self.delimiter) or customary == fitted:
+            return None if fitted == large and is_too_large else fitted
+        # This file's custom is not the training file's, so only the column's size can decide.
+        return small if is_too_large else None
+
+
+def _either_mark(small: float, large: float) -> str:
+    return f"could have a decimal or a thousands mark; write it as {large:.0f} or {small:.4f}"
 
 
 @dataclass(frozen=True)
@@ -170,7 +183,7 @@ class Names:
     def fit(cls, cells: Iterable[Cell]) -> Self:
         cells = set(cells)
         reading = cls(are_numbers=bool(present := filled(cells)) and all(map(number_by_mark, present)))
-        retyped = Counter(map(as_retyped, {reading.name(cell).casefold() for cell in cells}))
+        retyped = Counter(map(as_retyped, {folded(reading.name(cell)) for cell in cells}))
         return replace(reading, alike=tuple(sorted(name for name, count in retyped.items() if count > 1)))
 
     def name(self, cell: Cell) -> str:
@@ -188,14 +201,14 @@ class Names:
     def match(self, names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
         """The `known` name that each of `names` means, if any: in any case, and as pandas may have retyped either."""
         known = set(known)
-        folded, retyped = {name.casefold(): name for name in sorted(known)}, defaultdict(list)
-        for name in folded.values():
+        by_fold, retyped = {folded(name): name for name in sorted(known)}, defaultdict(list)
+        for name in by_fold.values():
             retyped[as_retyped(name)].append(name)
         matches = {}
         for name in set(names):
             key = as_retyped(name)
-            if name.casefold() in folded:
-                matches[name] = name if name in known else folded[name.casefold()]
+            if folded(name) in by_fold:
+                matches[name] = next(each for each in (name, name.casefold(), by_fold[folded(name)]) if each in known)
             # NA may have become an empty cell, but never None.
             elif key not in self.alike and len(retyped[key]) == 1 and (key or "" in (name, *retyped[key])):
                 matches[name] = retyped[key][0]
@@ -203,7 +216,7 @@ class Names:
 
 
 def in_one_case(names: list[str]) -> list[str]:
-    """Names that differ only in case, all in their commonest spelling."""
+    """Names that differ only in case or spacing, all in their commonest spelling."""
     counts = Counter(names)
-    commonest = {name.casefold(): name for name in sorted(counts, key=lambda name: (counts[name], name))}
-    return [commonest[name.casefold()] for name in names]
+    commonest = {folded(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    return [commonest[folded(name)] for name in names]

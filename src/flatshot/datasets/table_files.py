@@ -94,7 +94,8 @@ def _read_delimited(path: Path, needed: Sequence[str]) -> Table:
     _require_size(str(path), text.count(delimiter))
     grid = _split(path, text, delimiter)
     if (top := _find_header(grid, needed)) is not None and len(grid[top]) == 1:
-        return _from_grid(str(path), _split(path, text, _NO_DELIMITER), needed)  # A comma is then part of its cell.
+        # In one column a comma is part of its cell, and a line of spaces is as empty as it is to pandas.
+        return _from_grid(str(path), _split(path, re.sub(r"(?m)^ +$", "", text), _NO_DELIMITER), needed)
     return _from_grid(str(path), grid, needed, delimiter)
 
 

@@ -11,7 +11,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
-from flatshot.datasets.cells import is_gap
+from flatshot.datasets.cells import folded, is_gap
 from flatshot.datasets.columns import (
     CategoryFeature,
     Feature,
@@ -31,7 +31,7 @@ from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, pla
 from flatshot.datasets.table_files import Table, read_table
 from flatshot.datasets.table_spec import ClassTarget, TableSpec, ValueTarget
 from flatshot.datasets.tasks import Splits, Store
-from flatshot.datasets.texts import Ngrams, read_texts, wording
+from flatshot.datasets.texts import Ngrams, read_texts
 from flatshot.errors import FlatshotError, require_known
 
 _MOST_CLASSES = 1000
@@ -184,8 +184,9 @@ def _read_rows(table: Table, spec: TableSpec) -> _Rows:
     members = _members(keys, kept)
 
     if texts and spec.has_readings:
+        # Runs of characters, and most backbones, see neither case nor spacing.
         # Groups may each answer the same text in their own way, as raters do.
-        contents = [(key if spec.group else "", wording(text)) for key, text in zip(keys, texts, strict=True)]
+        contents = [(key if spec.group else "", folded(text)) for key, text in zip(keys, texts, strict=True)]
         members, copies = without_copies(members, contents)
         if copies:
             notes.append(f"left out {copies:,} rows whose text is a copy of another's")

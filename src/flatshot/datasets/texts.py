@@ -39,11 +39,6 @@ def as_text(value: object) -> str:
     return "" if _INVISIBLE.fullmatch(text) else text
 
 
-def wording(text: str) -> str:
-    """What copies of a text share. Runs of characters, and most backbones, see neither case nor spacing."""
-    return " ".join(text.lower().split())
-
-
 class Ngrams:
     """Which runs of two to five characters each text has, hashed into `WIDTH` places, at unit length."""
 
