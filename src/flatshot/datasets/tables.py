@@ -120,8 +120,7 @@ def load_table(
             features, counters = _choose_features(table, roles, torch.cat(training), len(rows.members))
             spec = replace(spec, features=features)
 
-    values = read_features(table, spec.features) if spec.features else torch.empty(0)
-    store, inputs = _prepare(spec, rows.texts or values, pretrained)
+    store, inputs = _prepare(table, spec, rows.texts, pretrained)
     names = [f"row {row}" for row in table.rows]
     if rows.texts:
         names = [f"{name}: {text}" for name, text in zip(names, rows.texts, strict=True)]
@@ -171,7 +170,7 @@ def _scaled(table: Table, target: ClassTarget | ValueTarget, training: list[Tens
 def _read_rows(table: Table, spec: TableSpec) -> _Rows:
     labels = spec.target.names(table) if isinstance(spec.target, ClassTarget) else None
     texts = read_texts(table, spec.text) if spec.text else None
-    has_target: Sequence[object] = labels or [not is_gap(cell) for cell in table.columns[table.find(spec.target.name)]]
+    has_target = labels or [not is_gap(cell) for cell in table.columns[table.find(spec.target.name)]]
     kept = [place for place, has in enumerate(has_target) if has and (texts is None or texts[place])]
     notes = []
     if lacking := len(table.rows) - len(kept):
@@ -257,26 +256,25 @@ def _choose_features(table: Table, roles: Roles, training: Tensor, tasks: int) -
 
 
 def _prepare(
-    spec: TableSpec, contents: Tensor | list[str], pretrained: Pretrained | None
+    table: Table, spec: TableSpec, texts: list[str] | None, pretrained: Pretrained | None
 ) -> tuple[Store, dict[str, Any]]:
-    if isinstance(contents, Tensor):
+    if texts is None:
         encoder = RowEncoder(spec.features)
-        return encoder(contents), spec.to_json() | {"shape": [encoder.width]}
+        return encoder(read_features(table, spec.features)), spec.to_json() | {"shape": [encoder.width]}
     if pretrained is None:
-        return Ngrams(contents), spec.to_json() | {"shape": [Ngrams.WIDTH]}
-    features, backbone = pretrained.of_texts(contents)
+        return Ngrams(texts), spec.to_json() | {"shape": [Ngrams.WIDTH]}
+    features, backbone = pretrained.of_texts(texts)
     return features, spec.to_json() | {"shape": backbone["shape"][-1:], "backbone": backbone}
 
 
-def _digest(table: Table, spec: TableSpec, rows: _Rows, values: Tensor) -> str:
-    """Of the columns in use, as they were understood. The file's format, and its other columns, do not count."""
-    # A category's place depends on the split, so its name is taken instead.
-    features = [
-        each.names(table) if isinstance(each, NameColumn) else values[:, place]
-        for place, each in enumerate(spec.features)
-    ]
+def _identity(table: Table, spec: TableSpec, rows: _Rows) -> tuple[str, KeyOf]:
+    """The digest, and each row's key, of the columns in use as they were understood. The rest does not count."""
+    features = [each.names(table) if isinstance(each, NameColumn) else each.values(table) for each in spec.features]
     target = spec.target.values(table) if isinstance(spec.target, ValueTarget) else rows.labels
-    return digest_of(features, rows.texts, target, rows.times, rows.members)
+    in_a_row = (*features, rows.texts, target if spec.group else None)
+    columns = [each.numpy() if isinstance(each, Tensor) else each for each in in_a_row if each is not None]
+    digest = digest_of(features, rows.texts, target, rows.times, rows.members)
+    return digest, lambda row: content_key([column[row] for column in columns])
 
 
 def _read_targets(table: Table, target: ClassTarget | ValueTarget) -> Tensor:
