@@ -9,7 +9,7 @@ _EXTRA_BY_MODULE = {
     **dict.fromkeys(("duckdb", "pandas", "pyarrow", "python_calamine"), "tables"),
     **dict.fromkeys(("onnx", "onnxscript"), "onnx"),
     **dict.fromkeys(("jinja2", "matplotlib", "optuna", "tensorboard"), "research"),
-    "transformers": "backbones",
+    **dict.fromkeys(("huggingface_hub", "sentence_transformers", "transformers"), "backbones"),
 }
 
 

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flatshot.backbones.pretrained import Backbone
 from flatshot.errors import require_count
 from flatshot.models.blueprints import built_in
 from flatshot.models.dense import mlp
@@ -38,12 +37,10 @@ def adapter(inputs: int, outputs: int, *, width: int = 32) -> nn.Sequential:
     return nn.Sequential(OrderedDict(reweighting=Reweighting(inputs, width), head=head))
 
 
-@built_in()
-def last_blocks(backbone: str, blocks: int, outputs: int, *, width: int = 32) -> nn.Sequential:
-    """A backbone's last `blocks`, with their pretrained weights, and an `adapter` after them."""
-    whole = Backbone(backbone, blocks)
-    tail = whole.tail().requires_grad_()
-    return nn.Sequential(OrderedDict(tail=tail, **dict(adapter(whole.width, outputs, width=width).named_children())))
+def with_adapter(tail: nn.Module, inputs: int, outputs: int, width: int) -> nn.Sequential:
+    """A backbone's `tail`, set free to learn, and an `adapter` after it."""
+    layers = dict(adapter(inputs, outputs, width=width).named_children())
+    return nn.Sequential(OrderedDict(tail=tail.requires_grad_(), **layers))
 
 
 class Anchored(nn.Module):

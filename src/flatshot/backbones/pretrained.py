@@ -1,161 +1,144 @@
 """A Hugging Face encoder of images or text, cut in two: a frozen part, and last blocks that may adapt."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flatshot.backbones.encoders import Encoder, Kind, Pooling, SentenceEncoder, TransformersEncoder
+from flatshot.backbones.files import find, loading
+from flatshot.backbones.tail import Tail, blocks_of
 from flatshot.errors import FlatshotError, require_count
 from flatshot.extras import need
 
-MOST_TOKENS = 256
 _USUAL_SIDE = 224
+_TEXTS_AT_ONCE = 256
+_PROBE_TEXTS = ("A short one", "a second example, which is long enough for the first to be padded")
+_ROUNDING = 1e-5
+"""Between two computations of one unit vector."""
 
 
 class Backbone(nn.Module):
     """The frozen part. It gives a unit vector for each input or, if `blocks` are to adapt, the tokens that enter them.
 
-    Images are `[N, C, H, W]` in [0, 1], and are resized whole to `side`. Text comes from `tokenize`.
+    Images are `[N, C, H, W]` in [0, 1], and are resized whole to `side`. Text comes from `tokenize`. A model that reads
+    both needs the `kind`. `revision` and `pooling` are those that a run recorded, and by default the model's own.
     """
 
-    def __init__(self, name: str, blocks: int = 0, side: int | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        blocks: int = 0,
+        side: int | None = None,
+        *,
+        kind: Kind | None = None,
+        revision: str | None = None,
+        pooling: Pooling | None = None,
+    ) -> None:
         super().__init__()
         require_count("backbone_blocks", blocks, minimum=0)
         require_count("backbone_size", _USUAL_SIDE if side is None else side)
-        folder = Path(name).expanduser()
-        self.name, self.blocks = str(folder.resolve()) if folder.is_dir() else name, blocks
-        with _loading(self.name) as transformers:
-            options = {"trust_remote_code": False}
-            self.model = transformers.AutoModel.from_pretrained(self.name, dtype=torch.float32, **options)
-            self.kind = "image" if self.model.main_input_name == "pixel_values" else "text"
-            if self.kind == "text":
-                self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, padding_side="right", **options)
-                self.side, example = None, self.tokenize(["a", "a longer example"])
+        with loading(name), torch.random.fork_rng(devices=[]):
+            self.files = files = find(name, revision)
+            self.name, self.blocks, self._digest = files.name, blocks, files.digest
+            first_module = next(iter(files.module_folders), "")
+            self.encoder: Encoder
+            if files.module_folders and pooling in (None, "sentence-transformers"):
+                self.encoder = SentenceEncoder(files.folder, first_module, kind)
             else:
-                self.processor, _ = transformers.ImageProcessingMixin.get_image_processor_dict(self.name)
+                self.encoder = TransformersEncoder(files.folder, kind)
+            self.kind, self.side = self.encoder.kind, None
+            if self.kind == "image":
+                read_settings = need("transformers").ImageProcessingMixin.get_image_processor_dict
+                self.processor, _ = read_settings(files.folder / first_module)
                 size = self.processor.get("crop_size") or self.processor.get("size") or _USUAL_SIDE
                 self.side = side or (min(size.values()) if isinstance(size, dict) else size)
-                example = (torch.linspace(0, 1, 48).view(1, 3, 4, 4),)
             self.requires_grad_(False).eval()
-            whole = self._pooled(*example)
+            if isinstance(self.encoder, TransformersEncoder):
+                self.encoder.pooling = pooling or self.encoder.own_pooling(*self.prepare(*self.probes(1)))
+            whole = self._checked_vectors()
         self.width = whole.shape[1]
         if blocks:
-            self._require_cut(example, whole)
-
-    @classmethod
-    def of(cls, about: dict[str, Any]) -> "Backbone":
-        """The one that a run was trained on, from its `describe`."""
-        backbone = cls(about["name"], about["blocks"], about["side"])
-        backbone.require_same(about)
-        return backbone
-
-    def require_same(self, about: dict[str, Any]) -> None:
-        if self.describe()["weights"] != about["weights"]:
-            raise FlatshotError(f"the weights of backbone {self.name} have changed since the run was trained")
-
-    def require(self, kind: str) -> None:
-        if kind != self.kind:
-            raise FlatshotError(f"backbone {self.name} is for {self.kind} inputs, and these are {kind}")
+            self._require_cut(whole)
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "blocks": self.blocks, "side": self.side, "weights": self._digest}
+        """`name` and `revision` say where it is found, and the rest decides its features."""
+        return {
+            "name": self.name,
+            "revision": self.files.revision,
+            "files": self._digest,
+            "kind": self.kind,
+            "pooling": self.encoder.pooling,
+            "blocks": self.blocks,
+            "side": self.side,
+            **(self.encoder.tokenizing if self.kind == "text" else {}),
+        }
 
-    @cached_property
-    def _digest(self) -> str:
-        digest = hashlib.sha256()
-        for name, tensor in self.model.state_dict().items():
-            if not name.startswith("pooler"):  # It is not used, and is random in a checkpoint that lacks one.
-                digest.update(tensor.cpu().contiguous().numpy())
-        return digest.hexdigest()
-
-    def count_tokens(self, texts: Sequence[str]) -> list[int]:
-        return [len(ids) for ids in self._tokens(texts)["input_ids"]]
+    def count_tokens(self, texts: Sequence[str]) -> Tensor:
+        starts = range(0, len(texts), _TEXTS_AT_ONCE)
+        return torch.cat([self.tokenize(texts[start : start + _TEXTS_AT_ONCE])[1].sum(1) for start in starts])
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, ...]:
-        tokens = self._tokens(texts, padding=True, return_tensors="pt")
-        return tokens["input_ids"], tokens["attention_mask"]
-
-    def _tokens(self, texts: Sequence[str], **options: Any) -> Any:
-        most = min(MOST_TOKENS, self.tokenizer.model_max_length)
-        return self.tokenizer(list(texts), truncation=True, max_length=most, **options)
+        return self.encoder.tokenize(texts)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if not self.blocks:
-            return F.normalize(self._pooled(x, mask), dim=1)
-        tokens: Tensor = self._run(x, mask, output_hidden_states=True).hidden_states[-1 - self.blocks]
+            return self.vectors(x, mask)
+        outputs = self.encoder.run(*self.prepare(x, mask), output_hidden_states=True)
+        tokens: Tensor = outputs.hidden_states[-1 - self.blocks]
         return tokens if mask is None else tokens * mask[..., None]
 
-    def _pooled(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        return _pool(self._run(x, mask).last_hidden_state, mask)
+    def vectors(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """From the whole network, whichever blocks adapt."""
+        return F.normalize(self.encoder(*self.prepare(x, mask)), dim=1)
 
-    def _run(self, x: Tensor, mask: Tensor | None, **options: Any) -> Any:
+    def prepare(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The encoder's arguments."""
         if self.side is None:
-            return self.model(input_ids=x, attention_mask=mask, **options)
+            return x, mask
         if x.shape[2:] != (self.side, self.side):
             x = F.interpolate(x, (self.side, self.side), mode="bicubic")
         mean, spread = (
             x.new_tensor(self.processor.get(key, default)).view(-1, 1, 1)
             for key, default in (("image_mean", 0.0), ("image_std", 1.0))
         )
-        return self.model(pixel_values=(x.expand(-1, 3, -1, -1) - mean) / spread, **options)
+        return (x.expand(-1, 3, -1, -1) - mean) / spread, None
 
-    def tail(self) -> "Tail":
-        depth = getattr(self.model.config, "num_hidden_layers", 0)
-        stacks = [each for each in self.model.modules() if isinstance(each, nn.ModuleList) and len(each) == depth]
-        if not stacks or self.blocks > depth:
-            raise FlatshotError(f"backbone {self.name} has {depth} transformer blocks, so {self.blocks} cannot adapt")
-        return Tail(stacks[0][-self.blocks :], getattr(self.model, "layernorm", nn.Identity()), self.kind == "text")
+    def probes(self, count: int = 2) -> tuple[Tensor, ...]:
+        """One or two fixed inputs, on which two ways to the same features are compared."""
+        if self.kind == "text":
+            return self.tokenize(_PROBE_TEXTS[:count])
+        return (torch.arange(96.0).view(2, 3, 4, 4)[:count].sin().abs(),)
 
-    def _require_cut(self, example: tuple[Tensor, ...], whole: Tensor) -> None:
+    def tail(self) -> Tail:
+        if self.blocks > len(blocks := blocks_of(self.encoder)):
+            raise FlatshotError(
+                f"backbone {self.name} has {len(blocks)} transformer blocks in a row, so {self.blocks} cannot adapt"
+            )
+        return Tail(self.encoder, blocks[-self.blocks :])
+
+    def _checked_vectors(self) -> Tensor:
+        together, alone = self.vectors(*self.probes(2)), self.vectors(*self.probes(1))
+        if not together.isfinite().all():
+            raise FlatshotError("its files lack weights that its features need, so those would be random")
+        if not agree(together[:1], alone):
+            raise FlatshotError("an input's features are random, or depend on the padding of its batch")
+        return together
+
+    def _require_cut(self, whole: Tensor) -> None:
         """Architectures differ in what a block is given, so the two parts are tried against the whole."""
         tail = self.tail()
         problem = FlatshotError(f"the blocks of {self.name} do not run on their own; set backbone_blocks to 0")
         try:
-            agrees = torch.allclose(tail(self(*example)), whole, atol=1e-3)
-        except (TypeError, ValueError, RuntimeError) as error:
+            in_two = F.normalize(tail(self(*self.probes())), dim=1)
+        except Exception as error:  # Each architecture misses its other arguments in its own way.
             raise problem from error
-        if not agrees:
+        if not agree(in_two, whole):
             raise problem
 
 
-class Tail(nn.Module):
-    """From the tokens that enter the last blocks to one vector. In text, tokens that are all zero are padding."""
-
-    def __init__(self, blocks: nn.Module, norm: nn.Module, is_padded: bool) -> None:
-        super().__init__()
-        self.blocks, self.norm, self.is_padded = blocks, norm, is_padded
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        mask = (tokens != 0).any(-1) if self.is_padded else None
-        attention = () if mask is None else (torch.where(mask, 0, -1e9).to(tokens.dtype)[:, None, None],)
-        for block in self.blocks.children():
-            output = block(tokens, *attention)
-            tokens = output[0] if isinstance(output, tuple) else output
-        return _pool(self.norm(tokens), mask)
-
-
-def _pool(hidden: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean of a text's tokens, an image's class token, or the mean of a convolutional map."""
-    if mask is not None:
-        return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-    return hidden[:, 0] if hidden.ndim == 3 else hidden.mean((2, 3))
-
-
-@contextmanager
-def _loading(name: str) -> Iterator[Any]:
-    transformers = need("transformers")
-    bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield transformers
-    except Exception as error:  # The hub, the files and each architecture raise their own kinds.
-        raise FlatshotError(f"cannot use the backbone {name}: {' '.join(str(error).split())[:300]}") from error
-    finally:
-        if bars:
-            transformers.logging.enable_progress_bar()
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Whether two batches of unit vectors are the same."""
+    return first.shape == second.shape and torch.allclose(first, second, atol=_ROUNDING)

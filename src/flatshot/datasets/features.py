@@ -1,10 +1,9 @@
 """A pretrained backbone's frozen features of images or texts, computed once and memory-mapped from then on."""
 
-import hashlib
-import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,45 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flatshot.backbones import Backbone
+from flatshot.backbones.encoders import Kind
+from flatshot.backbones.recorded import identity, reopen
 from flatshot.datasets.cache import decode_once
+from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import Labelled
 from flatshot.datasets.stores import Stored
+from flatshot.errors import FlatshotError
 
 _BATCH = 32
+_FORMAT = 2
+"""Raise this when the same backbone and inputs give other features, so that older caches are never read."""
 
 
 @dataclass(frozen=True)
 class Pretrained:
     backbone: Backbone
     device: torch.device | str = "cpu"
+    recorded: dict[str, Any] | None = None
+    """How a run describes this backbone, which inputs that are prepared for the run repeat."""
+
+    @classmethod
+    def named(
+        cls,
+        name: str,
+        blocks: int,
+        side: int | None,
+        kind: Kind,
+        device: torch.device | str,
+        prepared_as: dict[str, Any] | None,
+    ) -> "Pretrained":
+        """With a run's inputs as `prepared_as`, it must have the run's files, and it pools as in the run."""
+        if not (trained := (prepared_as or {}).get("backbone")):
+            return cls(Backbone(name, blocks, side, kind=kind), device)
+        if (trained["side"] is None) != (kind == "text"):
+            raise FlatshotError(f"the run's backbone did not read {kind} inputs, which these are")
+        where = {} if name == trained["name"] else {"name": name, "revision": None}
+        recorded = trained | where | {"blocks": blocks, "side": side or trained["side"]}
+        backbone = reopen(recorded)
+        return cls(backbone, device, recorded | {"name": backbone.name})
 
     def options(self) -> dict[str, Any]:
         """As `load` takes them."""
@@ -32,20 +59,15 @@ class Pretrained:
         return {"backbone": backbone.name, "backbone_blocks": backbone.blocks, "backbone_size": backbone.side}
 
     def of_images(self, images: Labelled) -> Labelled:
-        self.backbone.require("image")
         batches = torch.arange(max(int(numbers.max()) for numbers in images.members.values()) + 1).split(_BATCH)
-        content = hashlib.sha256()
-        for numbers in batches:
-            content.update(images.store[numbers].numpy())
-        store, about = self._cached(content.hexdigest(), batches, lambda numbers: (images.store[numbers],))
+        content = digest_of([digest_of(images.store[numbers]) for numbers in batches])
+        store, about = self._cached(content, batches, lambda numbers: (images.store[numbers],))
         return replace(images, store=store, inputs=images.inputs | {"backbone": about})
 
     def of_texts(self, texts: Sequence[str]) -> tuple[Stored, dict[str, Any]]:
-        self.backbone.require("text")
         # Texts of like length need the least padding. The longest come first, and set the width of stored tokens.
-        lengths = torch.tensor(self.backbone.count_tokens(texts))
-        batches = lengths.argsort(descending=True, stable=True).split(_BATCH)
-        content = hashlib.sha256(json.dumps(list(texts)).encode()).hexdigest()
+        batches = self.backbone.count_tokens(texts).argsort(descending=True, stable=True).split(_BATCH)
+        content = digest_of(list(texts))
         return self._cached(content, batches, lambda rows: self.backbone.tokenize([texts[row] for row in rows]))
 
     def _cached(
@@ -65,8 +87,9 @@ class Pretrained:
         self.backbone.to(self.device)
         try:
             shape, order = features_of(batches[0][:1]).shape[1:], torch.cat(list(batches))
-            about = self.backbone.describe() | {"shape": list(shape)}
-            key = Path(content, *map(str, about.values()))
+            about = (self.recorded or self.backbone.describe()) | {"shape": list(shape)}
+            computed_by = [_FORMAT, torch.device(self.device).type, *map(version, self.backbone.encoder.libraries)]
+            key = Path(digest_of(content, order, identity(self.backbone.describe()), computed_by))
             stored = decode_once(key, [], [4 * math.prod(shape)], len(order), compute, "Computing features").pixels
         finally:
             self.backbone.cpu()

@@ -3,6 +3,8 @@
 import json
 import logging
 import warnings
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,12 +41,14 @@ def export(predictor: "Predictor", path: Path) -> dict[str, Any]:
     free = dict.fromkeys((0, 1) if "input_ids" in reader.input_names else (0,), torch.export.Dim.DYNAMIC)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It lists the operators of absent libraries.
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # A failed trace prints its whole graph.
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
             whole = _Whole(predictor, structure).eval()
             program = torch.export.export(whole, (tensors,), dynamic_shapes=([free] * len(tensors),))
             exported = torch.onnx.export(program, input_names=names, output_names=[output], verbose=False)
     except Exception as error:  # Tracing fails in many ways on a model that branches on its data.
-        raise FlatshotError(f"this model cannot be written as ONNX: {str(error).strip().splitlines()[0]}") from error
+        what = f"this model on {reader.inputs['backbone']['name']}" if "backbone" in reader.inputs else "this model"
+        raise FlatshotError(f"{what} cannot be written as ONNX: {str(error).strip().splitlines()[0]}") from error
     assert exported is not None
     about = {
         "inputs": [each.name for each in exported.model.graph.inputs],
