@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from flatshot import keyed, methods, ranks, runs
+from flatshot.backbones.recorded import require_same_features
 from flatshot.datasets.tasks import Origin, Tasks
 from flatshot.engine import NORMS, Engine, Layout, Loss, LossFunction, Network, Workload
 from flatshot.episodes import Episodes
@@ -231,6 +232,8 @@ class Learner(nn.Module):
         `report` gets the count done so far, and `inspect` each batch of episodes with its outputs.
         """
         require_count("episodes", episodes)
+        if self.origin and isinstance(tasks, Tasks) and tasks.origin:
+            require_same_features(self.origin.inputs, tasks.origin.inputs)
         predict: Callable[..., Tensor] = self
         if (ways := getattr(tasks, "ways", None)) and needs_more_outputs(self, ways):
             predict, norm = (

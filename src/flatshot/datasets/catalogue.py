@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from flatshot.backbones import Backbone
 from flatshot.datasets.digits import digit_pairs, multi_mnist
 from flatshot.datasets.features import Pretrained
 from flatshot.datasets.folders import load_folder
@@ -206,9 +205,16 @@ def load(
         )
     if backbone is None:
         _refuse({"backbone_blocks": backbone_blocks or None, "backbone_size": backbone_size}, "needs a backbone")
-    pretrained = Pretrained(Backbone(os.fspath(backbone), backbone_blocks, backbone_size), device) if backbone else None
-    if pretrained and prepared_as:
-        pretrained.backbone.require_same(prepared_as["backbone"])
+    pretrained = None
+    if backbone:
+        pretrained = Pretrained.named(
+            os.fspath(backbone),
+            backbone_blocks,
+            backbone_size,
+            "text" if kind == "table" else "image",
+            device,
+            prepared_as,
+        )
 
     if kind == "table":
         return load_table(source, roles, pretrained, prepared_as, **own)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from flatshot import datasets, methods, models, ranks
+from flatshot.backbones.tail_model import tail_blueprint
 from flatshot.datasets import Augmented, ClassTasks, Origin, Splits, Tasks
 from flatshot.datasets.catalogue import kind_of
 from flatshot.engine import Engine
@@ -203,8 +204,7 @@ def _blueprint(settings: Settings, tasks: Tasks) -> Blueprint:
         options["radius"] = settings.radius
     (first, *rest), outputs = (backbone or inputs)["shape"], tasks.ways or inputs.get("outputs", 1)
     if backbone and backbone["blocks"]:
-        options |= {"backbone": backbone["name"], "blocks": backbone["blocks"]}
-        return Blueprint("last_blocks", {"outputs": outputs, **options})
+        return tail_blueprint(backbone, outputs=outputs, **options)
     if kind != "image":
         return Blueprint(name.replace("-", "_"), {"inputs": first, "outputs": outputs, **options})
     if name == "more-maml":

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flatshot import datasets, ranks, runs
+from flatshot.backbones.recorded import reopen
 from flatshot.checkpoints import read_latest
 from flatshot.errors import FlatshotError
 from flatshot.evaluation import Evaluation
@@ -132,6 +133,8 @@ def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStac
         _require_no_sign_of_change(folder, description, experiment)
     if is_finished and description["settings"]["steps"] == settings["steps"]:
         runs.read_weights(folder, description)
+        if backbone := description["data"]["inputs"].get("backbone"):
+            reopen(backbone)  # The result stands only if its files are unchanged.
         return {"result": description["result"]}
     if settings["steps"] < earlier["settings"]["steps"]:
         runs.require_same(folder, earlier["settings"], before)

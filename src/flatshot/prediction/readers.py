@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from flatshot.backbones import Backbone
+from flatshot.backbones.recorded import reopen
 from flatshot.datasets.arrays import as_inputs, as_tensor
 from flatshot.datasets.columns import CategoryFeature, RowEncoder, read_features
 from flatshot.datasets.folders import list_classes, list_images
@@ -265,7 +266,7 @@ def reader_for(inputs: dict[str, Any], floats: torch.dtype) -> Reader:
 
 @functools.lru_cache(maxsize=1)
 def _backbone(about: str) -> Backbone:
-    return Backbone.of(json.loads(about))
+    return reopen(json.loads(about))
 
 
 def _names_a_table(text: str) -> bool:
