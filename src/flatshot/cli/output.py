@@ -47,7 +47,7 @@ def warnings_as_lines() -> Iterator[None]:
             show_others(message, category, *place, **more)
 
     with warnings.catch_warnings(action="always", category=FlatshotWarning):
-        warnings.showwarning = show  # type: ignore[assignment]
+        warnings.showwarning = show
         yield
 
 

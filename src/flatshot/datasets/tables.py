@@ -170,7 +170,7 @@ def _scaled(table: Table, target: ClassTarget | ValueTarget, training: list[Tens
 def _read_rows(table: Table, spec: TableSpec) -> _Rows:
     labels = spec.target.names(table) if isinstance(spec.target, ClassTarget) else None
     texts = read_texts(table, spec.text) if spec.text else None
-    has_target = labels or [not is_gap(cell) for cell in table.columns[table.find(spec.target.name)]]
+    has_target: Sequence[object] = labels or [not is_gap(cell) for cell in table.columns[table.find(spec.target.name)]]
     kept = [place for place, has in enumerate(has_target) if has and (texts is None or texts[place])]
     notes = []
     if lacking := len(table.rows) - len(kept):
