@@ -13,6 +13,7 @@ from PIL import Image
 
 import flatshot as fs
 from flatshot import keyed
+from flatshot.experiments.run_tasks import tasks_for
 
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 QUICK = "--ways 2 --method maml --episodes 60 --validation-episodes 2 --meta-batch 2 --width 2 --path plain"
@@ -226,3 +227,28 @@ def test_a_table_is_known_by_its_rows(roles, run, refused, scored):
     assert "was trained on 10 of the 10" in refused("evaluate run --data trained.csv")
     write_table("other.csv", map(int, fs.load("run").trained_classes), seed=1)
     assert len(scored("evaluate run --data other.csv")) == 2
+
+
+def test_a_benchmark_that_tests_on_another_ones_training_classes_is_refused(run, refused, monkeypatch):
+    monkeypatch.setenv("FLATSHOT_DATA", ".")
+    for name, splits in {
+        "cifar-fs": {"train": range(64), "val": range(64, 80), "test": range(80, 100)},
+        "fc100": {"test": range(20), "val": range(20, 40), "train": range(40, 100)},
+    }.items():
+        for split, numbers in splits.items():
+            write_classes(f"{name}/{split}", numbers, images=2)
+    command = f"train cifar-fs --queries 1 --steps 1 --out run {QUICK} --episodes 2"
+    run(command)
+    assert "'0' was trained on" in refused("evaluate run --data fc100 --queries 1")
+    write_classes("cifar-fs/test", [80], seed=1, images=2)
+    assert "other data" in refused(command)
+
+
+def test_other_scans_are_read_in_the_range_of_the_runs_own(run):
+    for folder, highest in {"bright": 4000, "dim": 1000}.items():
+        for number, levels in enumerate(np.random.default_rng(0).integers(highest, size=(12, 8, 8), dtype="u2")):
+            Path(folder, f"{folder}{number % 6}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(levels).save(Path(folder, f"{folder}{number % 6}", f"{number}.png"))
+    run(f"train bright --steps 1 --out run {QUICK} --episodes 2")
+    images = tasks_for(fs.load("run"), "test", "dim").sample(20).query_x
+    assert images.mean() == pytest.approx(500 / 4095, abs=0.02)

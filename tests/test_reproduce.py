@@ -132,7 +132,7 @@ def test_a_budget_cuts_every_cell_alike_and_says_so(run, own, paces):
 
 def test_an_estimate_trains_nothing(run, own, paces):
     (row,) = run("reproduce own.toml --cell cml/few --estimate")
-    assert row["seconds"] == pytest.approx(2 * (6 * 3 + 40 * 0.01))
+    assert row["seconds"] == pytest.approx(2 * (6 * 3 + 60 * 0.01))  # Two validations and the test.
     assert not Path("results").exists()
 
 

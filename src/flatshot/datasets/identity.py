@@ -41,7 +41,7 @@ def _as_json(value: Any) -> Any:
         return value.tolist()
     else:
         kind, raw = value.dtype.name, value.ravel().view(np.uint8)
-    return {"type": kind, "shape": list(value.shape), "sha256": hashlib.sha256(raw).hexdigest()}
+    return {"type": kind, "shape": list(value.shape), "sha256": hashlib.sha256(raw.data).hexdigest()}
 
 
 def without_copies(members: Mapping[str, Tensor], keys: Sequence[Hashable]) -> tuple[dict[str, Tensor], int]:
@@ -73,8 +73,8 @@ def marks_of(members: Mapping[str, Tensor], key_of: KeyOf) -> dict[str, list[int
 def recognised(members: Mapping[str, Tensor], key_of: KeyOf, marks: Mapping[str, Sequence[int]]) -> dict[str, set[str]]:
     """For each class of `members` that holds at least half the marks of some marked classes, the names of those."""
     owners = defaultdict(list)
-    for owner, keys in marks.items():
-        for key in keys:
+    for owner, own_keys in marks.items():
+        for key in own_keys:
             owners[key].append(owner)
     marked = {name: owners.keys() & map(key_of, numbers.tolist()) for name, numbers in members.items()}
     holders = Counter(key for keys in marked.values() for key in keys)

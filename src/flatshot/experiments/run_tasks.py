@@ -1,6 +1,7 @@
 """The tasks to judge a run on: its own split wherever its data now lies, and never a class that it was trained on."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -46,13 +47,13 @@ def tasks_for(
     else:
         data, overlap = _load_files(load, own, other)
     tasks = _split_of(data, split)
-    if not (benchmark or (overlap.has_changed and not is_named)):
+    if (benchmark or not is_named) and split != "train" and (seen := overlap.trained.intersection(tasks.classes)):
+        raise FlatshotError(f"{_noun(run)} {min(seen)!r} was trained on, but is in the {split} split of {source}")
+    if overlap.has_changed and not is_named:
+        raise FlatshotError(f"{source} has changed since training; restore it, or give it as --data to test on it so")
+    if not benchmark:
         tasks = _regrouped(data, split, overlap, run, own, are_queries_asked="queries" in asked)
         _tell(observer or Observer(), overlap, run)
-    elif split != "train" and (seen := overlap.trained.intersection(tasks.classes)):
-        raise FlatshotError(f"{_noun(run)} {min(seen)!r} was trained on, but is in the {split} split of {source}")
-    elif overlap.has_changed and not is_named:
-        raise FlatshotError(f"{source} has changed since training; restore it, or give it as --data to test on it so")
     return _as_the_run_reads(tasks, run.inputs, is_benchmark=benchmark is not None)
 
 
@@ -69,15 +70,16 @@ def _load_files(
     load: Callable[[Options], tuple[Splits, Overlap]], own: Options, other: Options
 ) -> tuple[Splits, Overlap]:
     """Whether they are the run's own data shows only once they are read."""
-    try:
+    with suppress(FlatshotError):
         data, overlap = load(own)
-        is_kept = overlap.is_own or overlap.has_same_names
+        return (data, overlap) if overlap.is_own or overlap.has_same_names else load(other)
+    # They may be its own all the same, with too few examples or classes left to fill all three splits as it did.
+    smallest = own | {key: count for key, count in _SMALLEST_EPISODE.items() if key in own}
+    try:
+        data, overlap = load(smallest)
     except FlatshotError:
-        # They may be its own all the same, with too few classes or examples left to fill all three splits.
-        smallest = {key: count for key, count in _SMALLEST_EPISODE.items() if key in own}
-        data, overlap = load(own | smallest | {"held_out": None})
-        is_kept = overlap.is_own
-    return (data, overlap) if is_kept else load(other)
+        data, overlap = load(smallest | {"held_out": None})
+    return (data, overlap) if overlap.is_own else load(other)
 
 
 def _regrouped(
