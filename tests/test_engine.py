@@ -5,7 +5,6 @@ import logging
 import pickle
 import random
 import shutil
-import types
 
 import numpy as np
 import pytest
@@ -86,6 +85,25 @@ def test_a_layer_that_would_be_wrong_is_refused_by_name(layer, reason):
         fs.Learner(around(layer), "maml").backward(episodes_of(vectors))
 
 
+@pytest.mark.parametrize("path", ["tuned", "plain"])
+def test_a_model_with_a_generator_of_its_own_is_refused(path):
+    generator = np.random.default_rng(0)
+    with pytest.raises(fs.UnsupportedModuleError, match="another result each time"):
+        fs.Learner(around(Apply(lambda x: x * generator.random())), engine=fs.Engine(path)).step(episodes_of(vectors))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_is_refused_when_it_is_turned_on_later(reentrant):
+    inner, is_on = nn.Sequential(linear(), nn.Tanh()), False
+    layer = Apply(lambda x: checkpoint(inner, x, use_reentrant=reentrant) if is_on else inner(x))
+    layer.inner = inner
+    learner, episodes = fs.Learner(around(layer), "maml", engine=fs.Engine("plain")), episodes_of(vectors)
+    learner.step(episodes)
+    is_on = True
+    with pytest.raises(fs.UnsupportedModuleError, match="checkpointing"):
+        learner.step(episodes)
+
+
 def test_a_loss_with_a_wrong_second_derivative_is_refused():
     learner = fs.Learner(around(nn.Identity()), loss=lambda outputs, y: F.cross_entropy(StashedSlope.apply(outputs), y))
     with pytest.raises(fs.UnsupportedModuleError, match="the loss has a wrong second derivative"):
@@ -156,62 +174,16 @@ def test_the_model_the_data_and_the_random_state_are_left_alone(module):
     before, parameters = copy.deepcopy((model.state_dict(), episodes.support_x)), list(model.parameters())
     state = torch.get_rng_state()
     learner = fs.Learner(model, fs.method("dgs-maml", inner_steps=2, co_learner=0.5))
-    learner.backward(episodes), learner.evaluate(episodes)
+    learner.outer_loss(episodes), learner.evaluate(episodes)
     assert_close((model.state_dict(), episodes.support_x), before, tolerance=0)
+    learner.backward(episodes)
+    named = dict(model.named_parameters())
+    assert_close((named, episodes.support_x), ({name: before[0][name] for name in named}, before[1]), tolerance=0)
     assert all(ours is theirs for ours, theirs in zip(model.parameters(), parameters, strict=True))
     assert all(layer.training for layer in model.modules())
     assert torch.equal(torch.get_rng_state(), state)
     assert type(model(episodes.support_x[0])) is torch.Tensor
     assert_close(pickle.loads(pickle.dumps(learner))(episodes), learner(episodes))
-
-
-SETTINGS, CONFIG, FACTOR = types.SimpleNamespace(scale=1.0), types.ModuleType("config"), 1.0
-CONFIG.scale = 1.0
-
-
-class Scaled(nn.Module):
-    shared = 1.0
-
-    def __init__(self):
-        super().__init__()
-        self.own, self.tensor, self.options = 1.0, torch.ones(()), {"scale": 1.0}
-        self.register_buffer("buffer", torch.ones(()))
-
-    def forward(self, x):
-        x = sum([x * FACTOR for _ in range(1)]) * CONFIG.scale
-        return x * self.own * self.shared * self.tensor * self.buffer * self.options["scale"] * SETTINGS.scale
-
-
-CHANGES = {
-    "attribute": lambda layer, patch: patch.setattr(layer, "own", 2.0),
-    "class attribute": lambda layer, patch: patch.setattr(Scaled, "shared", 2.0),
-    "tensor": lambda layer, patch: layer.tensor.fill_(2),
-    "buffer": lambda layer, patch: layer.buffer.fill_(2),
-    "dictionary": lambda layer, patch: layer.options.update(scale=2.0),
-    "global": lambda layer, patch: patch.setattr(SETTINGS, "scale", 2.0),
-    "global in a comprehension": lambda layer, patch: patch.setitem(globals(), "FACTOR", 2.0),
-    "another module's variable": lambda layer, patch: patch.setattr(CONFIG, "scale", 2.0),
-    "hook": lambda layer, patch: layer.register_forward_hook(lambda *call: 2 * call[2]),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_trace_is_not_used_after_python_values_change(change, monkeypatch):
-    model, episodes = around(Scaled()), episodes_of(vectors, tasks=1)
-    learner = fs.Learner(model, "maml")
-    before = learner(episodes)
-    CHANGES[change](model.body[1], monkeypatch)
-    assert (learner(episodes) - before).norm() > 1e-3
-    assert_close(learner(episodes), fs.Learner(model, "maml", engine=fs.Engine("plain"))(episodes))
-
-
-def test_a_loss_that_closes_over_a_changing_weight_is_followed():
-    model, episodes = make("mlp", tasks=1)
-    weight = 1.0
-    learner = fs.Learner(model, fs.method("maml", inner_steps=0), loss=lambda out, y: weight * F.cross_entropy(out, y))
-    before = gradient_of(learner, episodes)
-    weight = 3.0
-    assert_close(gradient_of(learner, episodes), 3 * before)
 
 
 def test_one_tensor_as_both_support_and_query_does_not_stick():

@@ -91,6 +91,13 @@ class Episodes:
 
         return self._map(move, map_tensors(move, self.context))
 
+    @property
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in tensors_in((self.support, self.query, self.context)))
+
+    def detach(self) -> "Episodes":
+        return self._map(Tensor.detach, map_tensors(Tensor.detach, self.context)) if self.requires_grad else self
+
     def count_ways(self) -> int:
         """One more than the largest label of a real support example."""
         if self.support_y.is_floating_point() or self.support_y.ndim != 2:

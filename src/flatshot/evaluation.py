@@ -3,16 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from flatshot.datasets.tasks import Tasks
-from flatshot.engine.losses import Loss, align, masked_mean
-from flatshot.episodes import Episodes, Examples, map_tensors, tensors_in
+from flatshot.episodes import Episodes, tensors_in
 
 _BATCH_BYTES, _BATCH_EPISODES = {"cpu": 2**26, "cuda": 2**30}, 1000
 
@@ -20,7 +16,7 @@ _BATCH_BYTES, _BATCH_EPISODES = {"cpu": 2**26, "cuda": 2**30}, 1000
 @dataclass(frozen=True)
 class Evaluation:
     metric: str
-    """`accuracy`, from 0 to 1, or `mse`, or the user's own `loss` where neither applies."""
+    """`accuracy`, from 0 to 1, `mse`, the `loss` itself, or the `score` that a function of the user's gave."""
     norm: str
     scores: Tensor = field(repr=False, compare=False)
     """One for each episode."""
@@ -48,7 +44,9 @@ class Evaluation:
 
     def _as(self, metric: str) -> float:
         if metric != self.metric:
-            raise AttributeError(f"this evaluation measured {self.metric}, not {metric}")
+            raise AttributeError(
+                f"this evaluation measured {self.metric}, not {metric}; read .mean, or pass metric={metric!r}"
+            )
         return self.mean
 
     @property
@@ -69,7 +67,7 @@ class Evaluation:
 
 
 def metric_in(result: Mapping[str, Any]) -> str:
-    return next(metric for metric in ("accuracy", "mse", "loss") if metric in result)
+    return next(metric for metric in ("accuracy", "mse", "loss", "score") if metric in result)
 
 
 def summarise(result: Mapping[str, Any]) -> str:
@@ -99,26 +97,3 @@ def equal_batches(tasks: Tasks, episodes: int, seed: int) -> Iterator[Episodes]:
     most = _BATCH_BYTES.get(tasks.device.type, _BATCH_BYTES["cpu"]) // episode_bytes
     size = math.ceil(episodes / math.ceil(episodes / min(max(most, 1), _BATCH_EPISODES)))
     return (tasks.sample(size, seed=seed, first=first) for first in range(0, episodes, size))
-
-
-def score(predictions: Tensor, query: Examples, loss: Loss | None = None) -> tuple[str, Tensor]:
-    """The metric that suits the targets and the loss, and each episode's value of it."""
-    function, y = loss and loss.function, query.y
-    if not y.is_floating_point() or function is F.cross_entropy or isinstance(function, nn.CrossEntropyLoss):
-        # `argmax` takes NaN for the largest value, and would give a diverged model chance accuracy.
-        labels = y.argmax(2) if y.is_floating_point() else y
-        metric, values = "accuracy", (predictions.argmax(2) == labels) & ~predictions.isnan().any(2)
-    elif function is F.binary_cross_entropy_with_logits or isinstance(function, nn.BCEWithLogitsLoss):
-        metric, values = "accuracy", align(predictions, y) * (y - 0.5) > 0
-    elif loss is not None and loss.name == "own" and not _estimate(align(predictions, y), y):
-        tasks = (map_tensors(itemgetter(task), (predictions, query._replace(x=None))) for task in range(len(y)))
-        return "loss", torch.stack([loss(*task) for task in tasks]).detach().cpu().double()
-    else:
-        metric, values = "mse", (align(predictions, y) - y).square()
-    mask = torch.ones(y.shape[:2], dtype=torch.bool) if query.mask is None else query.mask.cpu()
-    return metric, masked_mean(values.cpu().double(), mask)
-
-
-def _estimate(predictions: Tensor, targets: Tensor) -> bool:
-    """Under the user's own loss, outputs may be a distribution's parameters, or logits for targets of 0 and 1."""
-    return predictions.shape == targets.shape and not bool(((targets == 0) | (targets == 1)).all())

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from flatshot import models, runs
+from flatshot.core.targets import TargetSpec
 from flatshot.datasets.tasks import Origin
 from flatshot.engine import Engine, LossFunction
 from flatshot.engine.losses import NAMED_LOSSES
@@ -57,7 +58,7 @@ def load_predictor(
     if "predictor" not in saved:
         raise FlatshotError(f"{folder} is a run, not an adapted predictor; open it with flatshot.load and adapt it")
     with _blaming(folder):
-        learner = _rebuild(folder, saved | {"loss": None}, model, None, co_learner, device)
+        learner = _rebuild(folder, saved | {"loss": None, "targets": None}, model, None, co_learner, device)
         return restore(learner, saved["predictor"], runs.read_weights(folder, saved))
 
 
@@ -88,11 +89,16 @@ def _rebuild(
         Method.from_json(saved["method"]),
         loss=NAMED_LOSSES.get(saved["loss"]) if loss is None else loss,
         norm=saved["norm"],
-        head=saved["head"],
+        metric=saved["metric"],
+        head=saved["head"] if saved["head"] is not None else False,
         co_learner=co_learner,
         seed=saved["seed"],
         engine=Engine(**saved["engine"]),
     )
+    learner.assembly.head_is_confirmed = saved["head_is_confirmed"]
+    learner.assembly.frozen_norms = tuple(saved["frozen_norms"])
+    if saved["targets"] is not None and learner.loss.name == saved["loss"]:
+        learner.loss.spec = TargetSpec.from_json(saved["targets"])
     learner.steps_taken, learner.episodes_seen = saved["steps_taken"], saved["episodes_seen"]
     learner.origin, learner.trained_classes = saved["data"] and Origin(**saved["data"]), saved["trained_classes"]
     return learner

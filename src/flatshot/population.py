@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from flatshot.datasets.tasks import Tasks
-from flatshot.engine import Layout
-from flatshot.engine.fingerprint import fingerprint
+from flatshot.engine import Layout, state
+from flatshot.engine.precision import arithmetic
+from flatshot.engine.survey import Request
 from flatshot.episodes import Episodes
 from flatshot.errors import FlatshotError
 from flatshot.fitting import Fit, Plan, fit_together
@@ -41,23 +42,57 @@ class Population:
         """`Learner.fit` for every member, with the same arguments. One that diverges stops, and its `Fit` says so."""
         if not isinstance(plan.get("schedule"), str | None):
             raise FlatshotError("a scheduler belongs to one optimiser; give a population the name of a schedule")
+        for member in self.members:
+            member.inspect(tasks)
         return fit_together(self.members, self._outer_steps, Plan(steps, **plan), tasks, validate, report)
 
     def _outer_steps(self, episodes: Episodes) -> tuple[Layout, list[OuterStep]]:
         leader = max(self.members, key=lambda member: member.steps_taken)
-        problem, workload, theta = leader.prepare(episodes, training=True, members=self.members)
-        outer = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
-        return problem.theta, [OuterStep(*row) for row in zip(*outer.outer_step(theta), strict=True)]
+        each = len(episodes) // len(self.members)
+        if not _compute_alike(self.members, episodes[:1]):
+            steps = [member.outer_step(episodes[place * each :][:each]) for place, member in enumerate(self.members)]
+            return steps[0][0], [outer for _, (outer,) in steps]
+        problem, workload, theta = leader.prepare(episodes, training=True, trains=True, members=self.members)
+        batch = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
+        with arithmetic(leader.engine.precision, theta.device):
+            outer = [OuterStep(*row) for row in zip(*batch.outer_step(theta), strict=True)]
+        for place, member in enumerate(self.members):
+            member.advance_state(workload, place * each, outer[place])
+        return problem.theta, outer
+
+
+def _compute_alike(members: list[Learner], episode: Episodes) -> bool:
+    """Whether one member's layers can serve for all in this step. Otherwise each computes its own."""
+    settings = {member.network(training=True).stock_settings() for member in members}
+    if None not in settings:
+        return len(settings) == 1
+    prepared = [member.prepare(episode, training=True, trains=True) for member in members]
+    problem = prepared[0][0]
+    requests = [Request(measure, differentiated=True) for measure in (problem.first_loss, problem.query_loss)]
+    first, *others = ([workload.survey.tape(request) for request in requests] for _, workload, _ in prepared)
+    same_calls = all(tape.computes_as(other) for tapes in others for tape, other in zip(first, tapes, strict=True))
+    return same_calls and _have_equal_constants(members)
+
+
+def _have_equal_constants(members: list[Learner]) -> bool:
+    """Frozen parameters and buffers, but for Reptile's moments and the statistics that no pass reads."""
+
+    def constants(member: Learner) -> list[torch.Tensor]:
+        network = member.network(training=True)
+        kept = [buffer for layer in state.live_norms(network) for buffer in layer.buffers()]
+        unread = set(map(id, (member.assembly.moments, *kept)))
+        return [each for each in network.tensors.values() if not each.requires_grad and id(each) not in unread]
+
+    first, *others = map(constants, members)
+    return all(all(map(torch.equal, first, other)) for other in others)
 
 
 def _require_alike(members: list[Learner]) -> None:
     def shape(member: Learner) -> object:
-        trainable = [parameter.requires_grad for parameter in member.parameters()]
-        return fingerprint(member.assembly, member.loss), trainable, member.norm, member.steps_taken
-
-    def constants(member: Learner) -> list[torch.Tensor]:
-        buffers = [buffer for buffer in member.buffers() if buffer is not member.assembly.moments]
-        return [*buffers, *(parameter for parameter in member.parameters() if not parameter.requires_grad)]
+        network = member.network(training=True)
+        tensors = [(name, tensor.shape, tensor.requires_grad) for name, tensor in network.tensors.items()]
+        layers = network.stock_settings() or [type(layer) for layer in network.layers]
+        return layers, tensors, member.loss.name, member.norm, member.steps_taken
 
     trained = [parameter for member in members for parameter in member.parameters() if parameter.requires_grad]
     if len(set(trained)) < len(trained):
@@ -67,5 +102,5 @@ def _require_alike(members: list[Learner]) -> None:
             raise FlatshotError(
                 "the members of a population need the same layers, loss, norm and number of steps taken"
             )
-        if not all(map(torch.equal, constants(member), constants(members[0]))):
-            raise FlatshotError("the members of a population need the same frozen parameters and buffers")
+    if not _have_equal_constants(members):
+        raise FlatshotError("the members of a population need the same frozen parameters and buffers")

@@ -19,6 +19,7 @@ from flatshot.models import seeded
 
 BATCHES, EXAMPLES = 2, 32
 """A step's batches, and the examples that each normalises together."""
+_SUPPORT = 8
 _RATE, _DECAY = 0.002, 0.5
 
 
@@ -37,6 +38,7 @@ def pretrain(
     """
     if not isinstance(tasks, ClassTasks):
         raise FlatshotError("pre-training needs tasks that are classes, such as a benchmark's data.train")
+    learner.inspect(tasks)
     head, name = learner.assembly.linear_head(), str(learner.assembly.head_name)
     classifier = copy.deepcopy(learner.model)
     with seeded(keyed.root(learner.seed, "pretraining")):
@@ -46,9 +48,11 @@ def pretrain(
         methods.method("maml", inner_steps=0),
         norm="running" if learner.norm == "running" else "transductive",
         optimizer=partial(torch.optim.AdamW, lr=_RATE, weight_decay=_DECAY, fused=True),
+        head=name,
         seed=learner.seed,
         engine=learner.engine,
     )
+    teacher.assembly.frozen_norms = learner.assembly.frozen_norms
     batches = Augmented(_Batches(tasks), augment) if augment else _Batches(tasks)
     teacher.fit(batches, steps, meta_batch=BATCHES, schedule="cosine", checkpoints=checkpoints, report=report)
     body = {key: value for key, value in classifier.state_dict().items() if not key.startswith(f"{name}.")}
@@ -58,15 +62,15 @@ def pretrain(
 
 
 class _Batches(Tasks):
-    """Queries from any class, labelled with its number. Nothing adapts, so the support set is never read."""
+    """Queries from any class, labelled with its number. Nothing adapts, so the support set serves only the norms."""
 
     def __init__(self, tasks: ClassTasks) -> None:
         self._tasks, self.split, self.origin, self.device = tasks, "pretraining", tasks.origin, tasks.device
 
     def draw(self, keys: Tensor) -> Episodes:
         classes, examples = self._tasks.choose_from_all(keys, EXAMPLES + 2)
-        support, query = self._tasks.store[examples[:, :2]], self._tasks.store[examples[:, 2:]]
-        return Episodes(support, classes[:, :2], query, classes[:, 2:], context=self._tasks.context)
+        support, query = self._tasks.store[examples[:, :_SUPPORT]], self._tasks.store[examples[:, 2:]]
+        return Episodes(support, classes[:, :_SUPPORT], query, classes[:, 2:], context=self._tasks.context)
 
     def to(self, device: torch.device | str) -> Self:
         return type(self)(self._tasks.to(device))

@@ -1,5 +1,6 @@
 """Losses, gradients and Hessian-vector products of any module, for many tasks at once."""
 
+from flatshot.engine import state
 from flatshot.engine.batch import Batch
 from flatshot.engine.core import Engine
 from flatshot.engine.losses import Loss, LossFunction
@@ -23,4 +24,5 @@ __all__ = [
     "Workload",
     "as_in_support",
     "call",
+    "state",
 ]

@@ -13,51 +13,46 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, disable_saved_tensors_hooks
 
 from flatshot.engine.derivatives import differentiate
+from flatshot.engine.graph_nodes import nodes_behind
 from flatshot.engine.memory import MemoryMeter
-from flatshot.engine.network import Measure, Network, Task
+from flatshot.engine.network import Measure, Probe
 from flatshot.engine.norms import Statistics
 from flatshot.episodes import Examples, Nested, map_tensors, tensors_in
 from flatshot.errors import FlatshotError, UnsupportedModuleError
 
-_CHECKPOINTING = "uses activation checkpointing, which would recompute with the wrong weights; turn it off"
+CHECKPOINTING = "uses activation checkpointing, which would recompute with the wrong weights; turn it off"
 _FIRST_ORDER = "or use a first-order method"
 
 
-@dataclass(frozen=True)
-class Probe:
-    """One real task, and the loss that will be differentiated on it."""
-
-    network: Network
-    tensors: dict[str, Tensor]
-    support: Examples
-    query: Examples
-    context: Nested
-    measure: Measure
-
-    def task(self, draw: int = 0) -> Task:
-        key = torch.tensor(draw, device=self.support.y.device)
-        return Task(self.network, self.tensors, self.support, self.query, self.context, key)
-
-    def refuse(self, layer: nn.Module, reason: str) -> UnsupportedModuleError:
-        return UnsupportedModuleError(f"{self.network.describe(layer)} {reason}")
+@torch.enable_grad()
+def first_outputs(probe: Probe) -> Any:
+    """The outputs for the support set, or an error that names the layer that fails."""
+    with _watching(probe):
+        return probe.task().support_outputs
 
 
 @torch.enable_grad()
-def audit(probe: Probe, *, second_order: bool) -> float:
+def audit(probe: Probe, measure: Measure, *, second_order: bool) -> float:
     """Refuse what cannot be trained exactly. Returns the bytes of activations that a byte of input gives rise to."""
-    filled = probe.task()
-    probe = replace(probe, support=filled.support, query=_take(filled.query, slice(4)))
-    meter = MemoryMeter()
+    filled, network = probe.task(), probe.network.but(autocast=None)
+    support, query = filled.support, _take(filled.query, slice(4))
+    probe, meter = replace(probe, network=network, support=support, query=query), MemoryMeter()
     with _watching(probe) as watch, meter:
-        loss = probe.measure(probe.task())
+        loss = measure(probe.task())
     if loss.ndim:
         raise FlatshotError(f"the loss must return a task's mean, and not a tensor of shape {list(loss.shape)}")
+    if not network.is_stock:
+        _check_repeatable(probe, measure)
     if second_order:
         _check_second_derivatives(probe, watch, loss)
-    if probe.network.norm != "transductive":
+    if network.norm != "transductive":
         _check_queries_are_independent(probe)
     input_bytes: int = sum(tensor.nbytes for tensor in tensors_in(probe.support.x))
     return meter.total / input_bytes
+
+
+def _refuse(probe: Probe, layer: nn.Module, reason: str) -> UnsupportedModuleError:
+    return UnsupportedModuleError(f"{probe.network.describe(layer)} {reason}")
 
 
 @dataclass
@@ -95,16 +90,11 @@ class _Watch:
     def _inspect(self, call: _Call, results: Any) -> None:
         if _generator_states() != self._generators:
             raise _Refusal(call.layer, "draws random numbers from Python or NumPy; draw them from torch instead")
-        pending: list[Any] = [tensor.grad_fn for tensor in tensors_in(results)]
-        while pending:
-            if (node := pending.pop()) is None or node in self._seen:
-                continue
-            self._seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
+        for node in nodes_behind(tensors_in(results), self._seen):
             if id(getattr(node, "variable", None)) in self._own:
                 raise _Refusal(call.layer, "reads a parameter through a list or closure; read it from its module")
             if node.name() == "CheckpointFunctionBackward":
-                raise _Refusal(call.layer, _CHECKPOINTING)
+                raise _Refusal(call.layer, CHECKPOINTING)
             call.has_custom_backward |= isinstance(node, BackwardCFunction)
 
 
@@ -118,18 +108,18 @@ def _watching(probe: Probe) -> Iterator[_Watch]:
     with ExitStack() as stack:
         for layer in (*probe.network.module.modules(), probe.network.loss):
             if isinstance(layer, torch.jit.ScriptModule):
-                raise probe.refuse(layer, "is TorchScript, which hides its norms; pass the module as Python")
+                raise _refuse(probe, layer, "is TorchScript, which hides its norms; pass the module as Python")
             stack.enter_context(layer.register_forward_pre_hook(watch.enter, with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(watch.leave))
         try:
-            with disable_saved_tensors_hooks(_CHECKPOINTING):
+            with disable_saved_tensors_hooks(CHECKPOINTING):
                 yield watch
         except _Refusal as refusal:
-            raise probe.refuse(*refusal.args) from None
+            raise _refuse(probe, *refusal.args) from None
         except RuntimeError as error:
             layer = probe.network.culprit(error)
-            if _CHECKPOINTING in str(error):
-                raise probe.refuse(layer, _CHECKPOINTING) from None
+            if CHECKPOINTING in str(error):
+                raise _refuse(probe, layer, CHECKPOINTING) from None
             if isinstance(error, torch.OutOfMemoryError):
                 raise
             shapes = [list(tensor.shape) for tensor in tensors_in(probe.support.x)]
@@ -149,8 +139,7 @@ def _snapshot(tensor: Tensor) -> Tensor:
 def _check_second_derivatives(probe: Probe, watch: _Watch, loss: Tensor) -> None:
     """PyTorch's own operators are right or they raise. Hand-written backward passes are tested numerically."""
     suspects = [call for call in watch.calls if call.has_custom_backward]
-    weights = [tensor for tensor in probe.tensors.values() if tensor.requires_grad]
-    failure = None
+    weights, failure = probe.weights, None
     try:
         gradients = differentiate(loss, weights, create_graph=True)
         differentiate(torch.stack([gradient.sum() for gradient in gradients]).sum(), weights)
@@ -161,11 +150,11 @@ def _check_second_derivatives(probe: Probe, watch: _Watch, loss: Tensor) -> None
             exact = _has_exact_second_derivative(probe, call)
         except RuntimeError as error:
             reason = str(error).splitlines()[0]
-            raise probe.refuse(
-                call.layer, f"cannot be differentiated twice ({reason}); replace it {_FIRST_ORDER}"
+            raise _refuse(
+                probe, call.layer, f"cannot be differentiated twice ({reason}); replace it {_FIRST_ORDER}"
             ) from None
         if not exact:
-            raise probe.refuse(call.layer, f"has a wrong second derivative; rewrite its backward pass {_FIRST_ORDER}")
+            raise _refuse(probe, call.layer, f"has a wrong second derivative; rewrite its backward pass {_FIRST_ORDER}")
     if failure is not None:
         raise failure
 
@@ -175,7 +164,7 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
     network = replace(probe.network, module=call.layer, norm="transductive")
     names = {id(tensor): name for name, tensor in probe.network.tensors.items()}
     tensors = {name: probe.tensors.get(names.get(id(own), ""), own) for name, own in network.tensors.items()}
-    key = probe.task().key
+    key = probe.key
 
     def slope_at(distance: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(0)
@@ -206,12 +195,22 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
 
 
 @torch.no_grad()
+def _check_repeatable(probe: Probe, measure: Measure) -> None:
+    """A pass is run again for each derivative, which is wrong unless it computes the same."""
+    if not torch.isclose(measure(probe.task()), measure(probe.task()), rtol=1e-5, atol=0, equal_nan=True):
+        raise UnsupportedModuleError(
+            "the model or the loss gives another result each time that it runs; draw random numbers from torch's own "
+            "generator, and keep what a layer updates in its buffers or attributes"
+        )
+
+
+@torch.no_grad()
 def _check_queries_are_independent(probe: Probe) -> None:
     """The later queries must get the same outputs without the earlier ones."""
     queries = max(probe.query, _take(probe.support, slice(4)), key=lambda examples: len(examples.y))
     if (half := len(queries.y) // 2) == 0:
         return
-    probe = replace(probe, network=replace(probe.network, training=False), query=queries)
+    probe = replace(probe, network=probe.network.but(training=False), query=queries)
     together = probe.task().query_outputs
     apart = replace(probe, query=_take(queries, slice(half, None))).task().query_outputs
     # Nothing can be told of a model that is random even without dropout.

@@ -1,7 +1,6 @@
 """Tasks that are computed together: all that a method sees of the engine."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,9 +10,9 @@ from torch.autograd.function import once_differentiable
 
 from flatshot.engine import derivatives
 from flatshot.engine.derivatives import Derivative
-from flatshot.engine.network import Measure, Network, Task
-from flatshot.engine.programs import Programs, looped
-from flatshot.engine.tracing import Program
+from flatshot.engine.network import Measure, Network, Probe
+from flatshot.engine.survey import Request, Traced
+from flatshot.engine.tracing import Program, looped
 from flatshot.engine.weights import Partition, Weights
 from flatshot.episodes import Examples, Nested, map_tensors, tensors_in
 
@@ -42,9 +41,11 @@ class Batch:
     masks.
     """
 
-    def __init__(self, network: Network, partition: Partition, programs: Programs | None, inputs: Inputs) -> None:
+    def __init__(
+        self, network: Network, partition: Partition, find: Callable[[Request], Traced | None], inputs: Inputs
+    ) -> None:
         self.partition, self.keys, self.members = partition, inputs.keys, inputs.members
-        self._network, self._programs = network, programs
+        self._network, self._find = network, find
         self._structure = (inputs.support, inputs.query, inputs.constants, inputs.context)
         self._per_task, self._common = tensors_in(self._structure[:2]), tensors_in(self._structure[2:])
 
@@ -89,14 +90,16 @@ class Batch:
         arguments = (adapted, self.keys + draw, *vector, *self._per_task, shared, *self._common)
         per_task = len(arguments) - len(self._common) - (shared.ndim == 1)
         function = partial(self._for_one_task, derivative, measure, len(vector))
+        traced = self._find(Request(measure, differentiated=derivative is not derivatives.value))
         with torch.no_grad():
-            program = self._programs and self._programs.find(
-                (derivative, measure), partial(function, True), arguments, per_task
-            )
-            return (program or looped(partial(function, False), per_task))(*arguments)
+            if traced is not None:
+                extended = (*arguments, *traced.tensors)
+                if program := traced.programs.find(derivative, partial(function, traced), extended, per_task):
+                    return program(*extended)
+            return looped(partial(function, None), per_task)(*arguments)
 
     def _for_one_task(
-        self, derivative: Derivative, measure: Measure, vectors: int, fused: bool, *arguments: Tensor
+        self, derivative: Derivative, measure: Measure, vectors: int, traced: Traced | None, *arguments: Tensor
     ) -> Sequence[Tensor]:
         adapted, key, *rest = arguments
         vector, data = rest[:vectors], rest[vectors:]
@@ -106,7 +109,8 @@ class Batch:
             weights = Weights(adapted.detach().requires_grad_(), shared.detach().requires_grad_())
             tensors = self.partition.adapted.unflatten(weights.adapted)
             tensors |= self.partition.shared.unflatten(weights.shared) | constants
-            measured = measure(Task(replace(self._network, fused=fused), tensors, support, query, context, key))
+            probe = Probe(self._network.but(fused=traced is not None), tensors, support, query, context, key)
+            measured = measure(probe.task()) if traced is None else traced.replay(measure, probe, data)
             return [result.detach() for result in derivative(measured, weights, *vector)]
 
 

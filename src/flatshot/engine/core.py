@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections import Counter
+import weakref
 from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,18 +11,18 @@ from torch import Tensor
 
 from flatshot import ranks
 from flatshot.engine.allocator import keep_freed_memory
-from flatshot.engine.audit import Probe, audit
+from flatshot.engine.audit import audit
 from flatshot.engine.batch import Inputs
-from flatshot.engine.fingerprint import Key, fingerprint, signature
-from flatshot.engine.network import Measure, Network
-from flatshot.engine.programs import Programs
+from flatshot.engine.keys import Key, signature
+from flatshot.engine.network import Measure, Network, Probe
+from flatshot.engine.precision import PRECISIONS, arithmetic
+from flatshot.engine.survey import Backoff, Request, Survey, Traces
 from flatshot.engine.weights import Partition
 from flatshot.engine.workload import Runner, Workload
-from flatshot.episodes import Episodes, map_tensors, tensors_in
+from flatshot.episodes import Episodes, tensors_in
 from flatshot.errors import require_count, require_known
 
 PATHS = ("tuned", "plain", "compiled")
-PRECISIONS = {"full": None, "bf16": torch.bfloat16}
 
 # On a CPU, batching saves Python's time until the operators are large, and then only costs cache.
 _CPU_CHUNK_BYTES = 192 * 2**20
@@ -33,27 +32,20 @@ _GPU_MEMORY_SHARE = 1 / 8
 _SHAPES_TRACED_AT_FIRST_SIGHT = 6
 
 
-@dataclass
-class _Plan:
-    """What is known of one module on one shape of task. Learners with equal modules share it."""
-
-    programs: Programs
-    growth: dict[Hashable, float] = field(default_factory=dict)
-    """Bytes of activations per byte of input, for each audit passed."""
-
-
 @functools.lru_cache(maxsize=64)
-def _plan_for(key: Key, compiled: bool) -> _Plan:
-    return _Plan(Programs(compiled))
+def _audits_of(key: Key) -> dict[Hashable, float]:
+    """For each audit that a module has passed on one shape of task, the bytes of activations per byte of input."""
+    return {}
 
 
 class Engine:
     """How a learner computes. Every choice gives the same answer, up to rounding.
 
     The `tuned` path traces the module and batches its tasks. `plain` runs its own Python, task by task, and `compiled`
-    hands the traces to `torch.compile`. `chunk` fixes the number of tasks computed at once. `precision="bf16"` runs
-    convolutions and matrix products in bfloat16. With `distributed`, every rank of `torch.distributed` makes the same
-    calls with the same episodes, computes its share of the tasks, and gets the whole answer.
+    hands the traces to `torch.compile`. `chunk` fixes the number of tasks computed at once. `precision="full"` is the
+    model's own dtype; `tf32` lets a GPU round the factors of convolutions and matrix products to TensorFloat-32, and
+    `bf16` runs them in bfloat16. With `distributed`, every rank of `torch.distributed` makes the same calls with the
+    same episodes, computes its share of the tasks, and gets the whole answer.
     """
 
     def __init__(
@@ -64,7 +56,7 @@ class Engine:
         if chunk is not None:
             require_count("chunk", chunk)
         self.path, self.precision, self.chunk, self.distributed = path, precision, chunk, distributed
-        self._sightings: Counter[int] = Counter()
+        self._backoff = Backoff(_SHAPES_TRACED_AT_FIRST_SIGHT)
         self._runners: dict[Key, Runner] = {}
 
     def __reduce__(self) -> Any:
@@ -82,40 +74,60 @@ class Engine:
         *,
         inner_loss: Measure,
         second_order: bool,
+        trains: bool,
         members: Tensor | None = None,
     ) -> Workload:
-        """Get ready for `episodes`, whose dropout masks come from `keys`."""
+        """Get ready for `episodes`, whose dropout masks come from `keys`. If it `trains`, no gradient may be lost."""
         if keys.is_cpu and self.path != "plain":
             keep_freed_memory()
-        variable = {*partition.adapted.names, *partition.shared.names}
-        constants = {name: tensor.detach() for name, tensor in network.tensors.items() if name not in variable}
-        inputs = Inputs(episodes.support, episodes.query, keys, constants, episodes.context, members)
-        support, query = map_tensors(lambda tensor: tensor[0], (episodes.support, episodes.query))
+        settings = network.stock_settings()
+        is_stock = settings is not None
+        shapes = {name: shape for layout in partition for name, shape in zip(layout.names, layout.shapes, strict=True)}
+        network = network.but(is_stock=is_stock, autocast=torch.bfloat16 if self.precision == "bf16" else None)
+        probe = Probe.of(network, episodes, keys[0], shapes)
         key = Key(
-            fingerprint(network.module, network.loss),
-            signature((support, query, episodes.context)),
-            (partition, network.norm, network.training, self.precision),
+            settings,
+            signature((network.tensors, probe.support, probe.query, episodes.context)),
+            (partition, network.norm, tuple(network.frozen_norms), network.training),
+            (self.precision, torch.get_default_dtype()),
         )
-        plan, question = _plan_for(key, self.path == "compiled"), (inner_loss, second_order)
-        if question not in plan.growth:
-            tensors = constants | {name: network.tensors[name].detach().requires_grad_() for name in variable}
-            probe = Probe(network, tensors, support, query, episodes.context, inner_loss)
-            plan.growth[question] = audit(probe, second_order=second_order)
+        runner = self._runner_for(key)
+        survey = Survey(probe, runner.traces, trains=trains)
+        with arithmetic(self.precision, keys.device):
+            growth = _audited(key, survey, inner_loss, second_order)
 
-        activations = plan.growth[question] * sum(x.nbytes for x in tensors_in((support.x, query.x)))
+        activations = growth * sum(x.nbytes for x in tensors_in((probe.support.x, probe.query.x)))
         share = ranks.share(len(episodes)) if self.distributed and ranks.count() > 1 else None
         tasks = len(episodes) if share is None else max(1, share.stop - share.start)
         chunk = self.chunk or _chunk_size(activations + 4 * partition.adapted.size, tasks, keys.device)
-        network = replace(network, autocast=PRECISIONS[self.precision])
-        return Workload(network, partition, inputs, chunk, self._runner_for(key, plan), share)
+        constants = {name: tensor for name, tensor in probe.tensors.items() if name not in shapes}
+        inputs = Inputs(episodes.support, episodes.query, keys, constants, episodes.context, members)
+        return Workload(network, partition, inputs, chunk, runner, survey, self.precision, share)
 
-    def _runner_for(self, key: Key, plan: _Plan) -> Runner:
-        """Tracing takes seconds, so the more shapes have come by, the more often a new one must recur to earn it."""
-        if self.path != "plain" and key not in self._runners:
-            self._sightings[hash(key)] += 1
-            if self._sightings[hash(key)] >= 2 ** (len(self._runners) + 1 - _SHAPES_TRACED_AT_FIRST_SIGHT):
-                self._runners[key] = Runner(plan.programs)
-        return self._runners.get(key) or Runner(programs=None)
+    def _runner_for(self, key: Key) -> Runner:
+        if self.path != "plain" and key not in self._runners and self._backoff.allows(key):
+            self._runners[key] = Runner(Traces(key, compiled=self.path == "compiled"))
+        return self._runners.get(key) or Runner(traces=None)
+
+
+def _audited(key: Key, survey: Survey, loss: Measure, second_order: bool) -> float:
+    """The user's own layers are each audited for themselves, and again when they call other functions."""
+    network, passed = survey.probe.network, _audits_of(key)
+    layers = () if network.is_stock else (*network.layers[1:], network.loss)
+    question = loss, second_order, *map(weakref.ref, layers)
+    if is_new := question not in passed:
+        passed[question] = audit(survey.probe, loss, second_order=second_order)
+    if layers:
+        try:
+            functions = survey.tape(Request(loss, differentiated=True)).functions()
+        except RuntimeError:
+            audit(survey.probe, loss, second_order=second_order)  # It names the layer.
+            raise
+        if (question, functions) not in passed:
+            passed[question, functions] = (
+                passed[question] if is_new else audit(survey.probe, loss, second_order=second_order)
+            )
+    return passed[question]
 
 
 def _chunk_size(task_bytes: float, tasks: int, device: torch.device) -> int:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from flatshot.engine.convolution import conv2d
 from flatshot.engine.norms import Moments, Statistics, channel_mean, per_channel, rescale
+from flatshot.engine.stock import is_stock
 
 # Above this the allocator returns memory to the system, and page faults then cost more than the convolution.
 _SLICE_BYTES = 8 * 2**20
@@ -30,18 +31,10 @@ def _as_block(layers: list[nn.Module], x: Tensor) -> tuple[nn.Conv2d, nn.BatchNo
             nn.MaxPool2d() as pool,
             nn.ReLU(),
         ]:
-            stock = all(map(_is_stock, layers)) and x.ndim == 4 and not pool.return_indices
+            stock = all(map(is_stock, layers)) and x.ndim == 4 and not pool.return_indices
             if stock and conv.padding_mode == "zeros" and not isinstance(conv.padding, str):
                 return conv, norm, pool
     return None
-
-
-def _is_stock(layer: nn.Module) -> bool:
-    """Whether skipping the layer's own `forward` skips nothing of the user's."""
-    hooks = (layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks)
-    return type(layer) in (nn.Conv2d, nn.BatchNorm2d, nn.ReLU, nn.MaxPool2d) and not (
-        any(hooks) or "forward" in vars(layer)
-    )
 
 
 def _run_block(conv: nn.Conv2d, norm: nn.BatchNorm2d, pool: nn.MaxPool2d, statistics: Statistics, x: Tensor) -> Tensor:
@@ -53,7 +46,7 @@ def _run_block(conv: nn.Conv2d, norm: nn.BatchNorm2d, pool: nn.MaxPool2d, statis
 
     # Measured statistics leave the convolution's bias out, since the mean would cancel it.
     moments = statistics.known(norm.running_mean, norm.running_var)
-    if moments is not None and statistics.running and conv.bias is not None:
+    if moments is not None and statistics.uses_stored(norm.running_mean) and conv.bias is not None:
         moments = moments._replace(mean=moments.mean - conv.bias)
     if moments is None and _has_small_patches(conv, x):
         moments = statistics.keep(_moments_from_patches(conv, statistics, x))

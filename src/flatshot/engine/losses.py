@@ -1,25 +1,75 @@
 """A task's loss, over its real examples only."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, MutableMapping
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flatshot.core.targets import TargetSpec, align
 from flatshot.episodes import Examples
 from flatshot.errors import FlatshotError
 
-LossFunction = Callable[[Tensor, Tensor], Tensor]
+LossFunction = Callable[[Any, Tensor], Tensor]
 """`(outputs, targets)` of one task to their mean loss."""
 
-_ELEMENTWISE = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits)
-_MEANS_OVER_EXAMPLES = (F.cross_entropy, F.nll_loss, *_ELEMENTWISE)
-NAMED_LOSSES: dict[str, LossFunction] = {function.__name__: function for function in _MEANS_OVER_EXAMPLES}
+Kind = Literal["classes", "binary", "values"]
+_KNOWN: dict[LossFunction, tuple[type[nn.Module], Kind]] = {
+    F.cross_entropy: (nn.CrossEntropyLoss, "classes"),
+    F.nll_loss: (nn.NLLLoss, "classes"),
+    F.binary_cross_entropy_with_logits: (nn.BCEWithLogitsLoss, "binary"),
+    F.binary_cross_entropy: (nn.BCELoss, "binary"),
+    F.mse_loss: (nn.MSELoss, "values"),
+    F.l1_loss: (nn.L1Loss, "values"),
+    F.smooth_l1_loss: (nn.SmoothL1Loss, "values"),
+    F.huber_loss: (nn.HuberLoss, "values"),
+}
+_BY_MODULE = {module: function for function, (module, _) in _KNOWN.items()}
+_OPTIONS = ("weight", "pos_weight", "ignore_index", "reduction", "label_smoothing", "beta", "delta")
+NAMED_LOSSES: dict[str, LossFunction] = {function.__name__: function for function in _KNOWN}
+
+
+class Known(NamedTuple):
+    """One of PyTorch's losses, whether it came as a function, a `functools.partial` of one, or a module."""
+
+    function: Callable[..., Tensor]
+    options: dict[str, Any]
+
+    @property
+    def kind(self) -> Kind:
+        return _KNOWN[self.function][1]
+
+    @property
+    def is_plain_mean(self) -> bool:
+        return self.options.get("reduction", "mean") == "mean" and self.options.get("weight") is None
+
+    @property
+    def ignore_index(self) -> int:
+        return int(self.options.get("ignore_index", -100))
+
+
+@dataclass(frozen=True)
+class Structured:
+    """What a model returned if that is more than its logits, as a Hugging Face model does."""
+
+    whole: MutableMapping[str, Any]
+
+    def around(self, logits: Tensor, mask: Tensor | None) -> Any:
+        """With other `logits`, and the real examples alone."""
+        whole = copy.copy(self.whole)
+        whole["logits"] = logits
+        for name, value in list(whole.items()):
+            if mask is not None and isinstance(value, Tensor) and value.shape[:1] == mask.shape:
+                whole[name] = value[mask]
+        return whole
 
 
 class Loss(nn.Module):
-    """`function`, or by default cross-entropy for class numbers and mean squared error for values."""
+    """`function`, or by default cross-entropy for classes and mean squared error for values."""
 
     def __init__(self, function: LossFunction | None = None) -> None:
         super().__init__()
@@ -28,6 +78,7 @@ class Loss(nn.Module):
         if isinstance(function, nn.Module) and any(p.requires_grad for p in function.parameters()):
             raise FlatshotError("the loss has trainable parameters; move them into the model")
         self.function = function
+        self.spec: TargetSpec | None = None
 
     @property
     def name(self) -> str | None:
@@ -36,46 +87,75 @@ class Loss(nn.Module):
             return None
         return next((name for name, known in NAMED_LOSSES.items() if known is self.function), "own")
 
-    def forward(self, outputs: Tensor, examples: Examples) -> Tensor:
-        function, targets, mask = self._choose(examples.y), examples.y, examples.mask
-        if targets.is_floating_point():
-            outputs = align(outputs, targets)
-        elif function is F.cross_entropy:
-            targets = targets.long()
+    @property
+    def known(self) -> Known | None:
+        """`None` for the user's own, and for the default until there is a `spec` to choose it by."""
+        function: Any = self.function
+        if function is None:
+            return self.spec and Known(F.cross_entropy if self.spec.kind == "classes" else F.mse_loss, {})
+        if type(function) in _BY_MODULE:
+            options = {name: getattr(function, name) for name in _OPTIONS if hasattr(function, name)}
+            return Known(_BY_MODULE[type(function)], options)
+        options = {}
+        if isinstance(function, partial) and not function.args:
+            function, options = function.func, function.keywords
+        return Known(function, options) if any(function is each for each in _KNOWN) else None
+
+    def forward(self, outputs: Tensor, examples: Examples, structured: Structured | None = None) -> Tensor:
+        """The user's own loss gets `outputs` in the structure that the model gave them in."""
+        known, (outputs, targets), mask = self.known, self._matched(outputs, examples.y), examples.mask
+        function = self.function if self.function is not None else known and known.function
+        assert function is not None, "the default loss is chosen by its spec"
+        if known is None and structured is not None:
+            return function(structured.around(outputs, mask), targets if mask is None else targets[mask])
         if mask is None:
             return function(outputs, targets)
-        if function in _MEANS_OVER_EXAMPLES and (targets.ndim == 1 or function in _ELEMENTWISE):
-            return masked_mean(partial(function, reduction="none")(outputs, targets), mask)
+        if known is not None and not targets.is_floating_point():
+            return function(outputs, torch.where(per_example(mask, targets), targets, known.ignore_index))
+        if known is not None and known.is_plain_mean:
+            return masked_mean(known.function(outputs, targets, **known.options | {"reduction": "none"}), mask)
         # Exact for any loss, though its shapes depend on the data and so it runs task by task.
         return function(outputs[mask], targets[mask])
 
-    def check(self, outputs: object, examples: Examples) -> None:
+    def _matched(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """In the shapes and types that the loss takes."""
+        if (known := self.known) is None:
+            return align(outputs, targets) if targets.is_floating_point() else outputs, targets
+        if known.kind != "classes":
+            return align(outputs, targets), targets.to(outputs.dtype)
+        if self.spec is not None and self.spec.class_axis != 1:
+            outputs = outputs.movedim(self.spec.class_axis, 1)
+        return outputs, targets if targets.is_floating_point() else targets.long()
+
+    def check(self, outputs: Tensor, examples: Examples, structured: Structured | None = None) -> None:
         """Refuse outputs that do not suit the targets."""
-        function, targets = self._choose(examples.y), examples.y
-        if not isinstance(outputs, Tensor):
-            raise FlatshotError(f"the model must return a tensor, not a {type(outputs).__name__}")
-        if function in _ELEMENTWISE and align(outputs, targets).shape != targets.shape:
+        if (known := self.known) is None:
+            return
+        matched, targets = self._matched(outputs, examples.y)
+        is_labels = not targets.is_floating_point()
+        expected = matched.shape[:1] + matched.shape[2:] if is_labels else matched.shape
+        if expected != targets.shape or (known.kind == "classes" and matched.ndim < 2):
             raise FlatshotError(f"the model's outputs are {list(outputs.shape)}, but the targets {list(targets.shape)}")
-        if function is F.cross_entropy and not targets.is_floating_point() and targets.max() >= outputs.shape[1]:
-            raise FlatshotError(
-                f"the model has {outputs.shape[1]} outputs, too few for label {int(targets.max())}; "
-                "labels count from 0 within each task"
-            )
-
-    def _choose(self, targets: Tensor) -> LossFunction:
-        if self.function is not None:
-            return self.function
-        return F.mse_loss if targets.is_floating_point() else F.cross_entropy
+        if is_labels:
+            require_outputs_for(targets[targets != known.ignore_index], matched.shape[1])
 
 
-def align(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Match `[n, 1]` outputs to `[n]` targets or the reverse, which a loss would silently broadcast to `[n, n]`."""
-    if outputs.shape == (*targets.shape, 1) or targets.shape == (*outputs.shape, 1):
-        return outputs.reshape(targets.shape)
-    return outputs
+def require_outputs_for(labels: Tensor, outputs: int) -> None:
+    """Refuse labels that no output stands for."""
+    advice = "labels count from 0 within each task"
+    if outputs == 1:
+        advice = "classes need an output each, and one logit needs loss=F.binary_cross_entropy_with_logits"
+    if labels.numel() and int(labels.min()) < 0:
+        raise FlatshotError(f"there is a label {int(labels.min())}, which the loss does not ignore; {advice}")
+    if labels.numel() and (largest := max(1, int(labels.max()))) >= outputs:
+        raise FlatshotError(f"the model has {outputs} outputs, too few for label {largest}; {advice}")
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     """The mean of `[*mask.shape, ...]` values over each task's real examples."""
-    per_example = values.reshape(*mask.shape, -1).mean(-1)
-    return torch.where(mask, per_example, 0).sum(-1) / mask.sum(-1)
+    return torch.where(mask, values.reshape(*mask.shape, -1).mean(-1), 0).sum(-1) / mask.sum(-1)
+
+
+def per_example(mask: Tensor, like: Tensor) -> Tensor:
+    """Shaped to broadcast against `like`."""
+    return mask.reshape(*mask.shape, *[1] * (like.ndim - mask.ndim))

@@ -1,27 +1,30 @@
 """A module as a pure function of its weights, its inputs and a random key."""
 
+import copy
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from traceback import walk_tb
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from flatshot import keyed
-from flatshot.engine import convolution, fusion
+from flatshot.engine import fusion, stock
 from flatshot.engine.losses import Loss
-from flatshot.engine.norms import NORMS, Statistics, as_in_support
+from flatshot.engine.norms import NORMS, Statistics
 from flatshot.engine.randomness import KeyedRandomness
-from flatshot.episodes import Examples, Nested, map_tensors
+from flatshot.engine.stand_ins import StandIns
+from flatshot.episodes import Episodes, Examples, Nested, map_tensors
 from flatshot.errors import UnsupportedModuleError, require_known
+
+_RECURRENT_KERNELS: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,30 @@ class Network:
     norm: str
     training: bool
     """False turns dropout off; true leaves each layer in the mode that the user set."""
+    frozen_norms: Collection[str] = ()
+    """The names of the stored means that are used whatever `norm` is."""
+    is_stock: bool = False
+    """Whether it is known to run none of the user's Python, and so to write to nothing."""
     fused: bool = False
     autocast: torch.dtype | None = None
 
     def __post_init__(self) -> None:
         require_known("norm", self.norm, NORMS)
+
+    def but(self, **changes: Any) -> "Network":
+        """As `dataclasses.replace` for the same module, without finding its layers and tensors again."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def stock_settings(self) -> Hashable | None:
+        """All that the module and the loss compute with but for `tensors`, or `None` if that cannot be known."""
+        has_tensors = next(self.loss.buffers(), None) is not None
+        return None if has_tensors else stock.settings_of([*self.layers, *self.loss.modules()])
+
+    @cached_property
+    def layers(self) -> list[nn.Module]:
+        return list(self.module.modules())
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -45,19 +67,24 @@ class Network:
     @contextmanager
     def using(self, tensors: Mapping[str, Tensor], statistics: Statistics, key: Tensor) -> Iterator[None]:
         """Within this, the module computes with `tensors`. Whatever it writes to itself is dropped afterwards."""
-        layers = list(self.module.modules())
-        replacements = {id(own): tensors[name] for name, own in self.tensors.items()}
-        replacements |= {id(buffer): replacements[id(buffer)].clone() for buffer in self.module.buffers()}
+        layers, replacements = self.layers, {id(own): tensors[name] for name, own in self.tensors.items()}
+        if not self.is_stock:
+            replacements |= {id(own): replacements[id(own)].clone() for own in self.module.buffers()}
+            # A product copies a weight's derivatives too. `view_as_complex` cannot read a slice of a flat vector.
+            replacements |= {id(own): replacements[id(own)] * 1 for own in self.tensors.values() if own.requires_grad}
+        statistics.names = {id(replacements[id(own)]): name for name, own in self.tensors.items()}
+        statistics.frozen = self.frozen_norms
         states = [layer.__dict__ for layer in layers]
         with ExitStack() as stack:
             # The fused attention and recurrent kernels have no second derivative.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             if any(isinstance(layer, nn.RNNBase) for layer in layers):
-                stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-                stack.enter_context(torch.backends.mkldnn.flags(enabled=False, allow_tf32=None))
+                for backend in _RECURRENT_KERNELS:
+                    stack.callback(setattr, backend, "enabled", backend.enabled)
+                    backend.enabled = False
             if self.autocast is not None:
                 stack.enter_context(torch.autocast(key.device.type, self.autocast, cache_enabled=False))
-            stack.enter_context(_StandIns(statistics, self.fused))
+            stack.enter_context(StandIns(statistics, self.fused))
             stack.enter_context(KeyedRandomness(key))
             try:
                 for layer in layers:
@@ -71,6 +98,8 @@ class Network:
 
     def _state_of(self, layer: nn.Module, replacements: dict[int, Tensor], statistics: Statistics) -> dict[str, Any]:
         state = dict(layer.__dict__)
+        if not self.is_stock:
+            state |= {name: value.clone() for name, value in state.items() if type(value) is Tensor}
         for slots in ("_parameters", "_buffers"):
             state[slots] = {name: replacements.get(id(own)) for name, own in state[slots].items()}
         state["training"] = self.training and layer.training and not isinstance(layer, _BatchNorm)
@@ -106,27 +135,24 @@ class Task:
         self.tensors, self.key, self.loss = tensors, key, network.loss
         self.support, self.query = _fill_padding(support), _fill_padding(query)
         self._network, self._context = network, context
-        self._measured_on_support: list[Any] = []
+        self.support_statistics = Statistics(network.norm, self.support.mask)
 
     @cached_property
     def support_outputs(self) -> Any:
-        statistics = Statistics(self._network.norm, self.support.mask)
-        self._measured_on_support = statistics.measured
-        return self._run(self.support.x, statistics, keyed.derive(self.key, 0))
+        return self._run(self.support.x, self.support_statistics, keyed.derive(self.key, 0))
 
     @cached_property
     def query_outputs(self) -> Any:
         given = None
         if self._network.norm != "transductive":
             _ = self.support_outputs
-            given = self._measured_on_support
+            given = self.support_statistics.measured
         statistics = Statistics(self._network.norm, self.query.mask, given)
         return self._run(self.query.x, statistics, keyed.derive(self.key, 1))
 
     def with_support(self, rows: Tensor) -> "Task":
         """The same task with only these support examples."""
-        support = map_tensors(lambda tensor: tensor[rows], self.support)
-        return Task(self._network, self.tensors, support, self.query, self._context, self.key)
+        return Task(self._network, self.tensors, take(self.support, rows), self.query, self._context, self.key)
 
     def _run(self, x: Nested, statistics: Statistics, key: Tensor) -> Any:
         x = map_tensors(torch.clone, x)  # An in-place first layer would otherwise change the data.
@@ -135,6 +161,41 @@ class Task:
         if self._network.autocast is not None:
             return map_tensors(lambda output: output.float() if output.is_floating_point() else output, outputs)
         return outputs
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One real task at the module's own weights, to try the module on."""
+
+    network: Network
+    tensors: dict[str, Tensor]
+    support: Examples
+    query: Examples
+    context: Nested
+    key: Tensor
+
+    @classmethod
+    def of(cls, network: Network, episodes: Episodes, key: Tensor, shapes: Mapping[str, tuple[int, ...]]) -> "Probe":
+        """The first of `episodes`. The tensors in `shapes` are trainable, and zero if the module's own has another."""
+        tensors = {name: tensor.detach() for name, tensor in network.tensors.items()}
+        for name, shape in shapes.items():
+            own = tensors[name]
+            tensors[name] = (own if own.shape == shape else own.new_zeros(shape)).requires_grad_()
+        support, query = map_tensors(lambda tensor: tensor[0], (episodes.support, episodes.query))
+        return cls(network, tensors, support, query, episodes.context, key)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors.values() if tensor.requires_grad]
+
+    @property
+    def inputs(self) -> Nested:
+        return [self.tensors[name] for name in sorted(self.tensors)], self.support, self.query, self.context, self.key
+
+    def task(self, draw: int = 0) -> Task:
+        return Task(
+            self.network, self.tensors, self.support, self.query, self.context, self.key + draw if draw else self.key
+        )
 
 
 Measure = Callable[[Task], Tensor]
@@ -165,34 +226,11 @@ def _fill_padding(examples: Examples) -> Examples:
     return Examples(map_tensors(lambda x: x[rows], examples.x), examples.y[rows], mask)
 
 
-class _StandIns(TorchFunctionMode):
-    """Swaps functions wherever the module calls them, in stock layers and in the user's own code alike."""
-
-    def __init__(self, statistics: Statistics, fused: bool) -> None:
-        super().__init__()
-
-        def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> Tensor:
-            return statistics.batch_norm(x, mean, variance, weight, bias, *rest[:3])
-
-        self._table: dict[Any, Callable[..., Any]] = {
-            nn.functional.batch_norm: statistics.batch_norm,
-            nn.functional.instance_norm: statistics.instance_norm,
-            torch.batch_norm: batch_norm,
-            as_in_support: statistics.carry,
-            torch._weight_norm: _weight_norm,
-        }
-        if fused:
-            self._table |= {torch.conv2d: convolution.conv2d, Tensor.view: _view}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._table.get(func, func)(*args, **(kwargs or {}))
+def take(examples: Examples, rows: Tensor | slice) -> Examples:
+    taken: Examples = map_tensors(lambda tensor: tensor[rows], examples)
+    return taken
 
 
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    """The fused kernel's second derivative is wrong."""
-    return v * (g / torch.norm_except_dim(v, 2, dim))
-
-
-def _view(x: Tensor, *shape: Any) -> Tensor:
-    """Channels-last maps cannot always be viewed as the user's code expects."""
-    return x.reshape(*shape) if x.ndim == 4 and not isinstance(shape[0], torch.dtype) else x.view(*shape)
+def is_tracking_norm(layer: nn.Module) -> TypeGuard[_NormBase]:
+    """Whether it is a batch or instance norm that stores statistics."""
+    return isinstance(layer, _NormBase) and layer.running_mean is not None

@@ -1,5 +1,6 @@
 """Batch norm's three modes."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -36,22 +37,27 @@ def as_in_support(value: Tensor) -> Tensor:
 class Statistics:
     """Decides what each batch norm of one forward pass normalises by.
 
-    A pass measures its own statistics, unless the mode is `running` or it is `given` those of an earlier pass, which it
-    then uses in order. Stored statistics are never written.
+    A pass measures its own statistics, unless the mode is `running`, the layer is frozen, or it is `given` those of an
+    earlier pass, which it then uses in order. It never writes stored statistics.
     """
 
     def __init__(self, mode: str, mask: Tensor | None, given: list[Any] | None = None) -> None:
         self.measured: list[Any] = []
+        self.names: dict[int, str] = {}
+        """The module's tensors, by id."""
+        self.frozen: Collection[str] = ()
+        """The stored means that are used in any mode."""
+        self.asked_for: set[str | None] = set()
+        """And those that a call of `F.batch_norm` asked for, by saying that it is not training."""
         self._mode, self._mask = mode, mask
         self._given = None if given is None else iter(given)
 
-    @property
-    def running(self) -> bool:
-        return self._mode == "running"
+    def uses_stored(self, stored_mean: Tensor | None) -> bool:
+        return self._mode == "running" or self.names.get(id(stored_mean)) in self.frozen
 
     def known(self, stored_mean: Tensor | None, stored_variance: Tensor | None) -> Moments | None:
         """The next layer's statistics, if they do not have to be measured."""
-        if self.running:
+        if self.uses_stored(stored_mean):
             if stored_mean is None or stored_variance is None:
                 raise UnsupportedModuleError("stores no statistics, which norm='running' needs")
             return Moments(stored_mean, stored_variance)
@@ -103,6 +109,8 @@ class Statistics:
         eps: float = 1e-5,
     ) -> Tensor:
         """Stands in for `F.batch_norm`."""
+        if not training:
+            self.asked_for.add(self.names.get(id(running_mean)))
         x = input.to(torch.promote_types(input.dtype, torch.float32))
         moments = self.known(running_mean, running_var) or self.keep(self.measure(x))
         return rescale(x, *moments.affine(weight, bias, eps)).to(input.dtype)
@@ -118,8 +126,8 @@ class Statistics:
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
-        """Stands in for `F.instance_norm`, which would otherwise evaluate with statistics that were never updated."""
-        if self.running and running_mean is not None:
+        """Stands in for `F.instance_norm`, which would otherwise train and evaluate with different statistics."""
+        if self.uses_stored(running_mean) and running_mean is not None:
             return self.batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
         return torch.nn.functional.instance_norm(input, weight=weight, bias=bias, eps=eps)
 

@@ -7,21 +7,21 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from flatshot.engine import tracing
+from flatshot.engine import checking, tracing
 from flatshot.engine.rewriting import lower
-from flatshot.engine.tracing import Program
+from flatshot.engine.tracing import Program, looped, select
 
 logger = logging.getLogger("flatshot")
 
 
 class Programs:
-    """The traced programs of one module on one shape of task.
+    """The traced derivatives of one measure, on one shape of task.
 
     A program takes `per_task` arguments that lead with a dimension of tasks, then those that the tasks share.
     """
 
-    def __init__(self, compiled: bool) -> None:
-        self._compiled = compiled
+    def __init__(self, compiled: bool, is_stock: bool) -> None:
+        self._compiled, self._is_stock = compiled, is_stock
         self._single: dict[Hashable, torch.fx.GraphModule | None] = {}
         self._built: dict[Hashable, Program | None] = {}
 
@@ -30,7 +30,7 @@ class Programs:
         return None not in self._built.values()
 
     @property
-    def all_stock(self) -> bool:
+    def is_capturable(self) -> bool:
         """Custom operators, such as the GCN's, may read values on the host, which a CUDA graph cannot replay."""
         nodes = (node for module in self._single.values() if module for node in module.graph.nodes)
         return all(getattr(node.target, "namespace", "aten") in ("aten", "prims") for node in nodes)
@@ -43,18 +43,22 @@ class Programs:
         return self._built[key]
 
     def _build(self, name: Hashable, function: Program, arguments: Sequence[Tensor], per_task: int) -> Program | None:
-        first_task = _select(arguments, per_task, 0)
+        first_task = select(arguments, per_task, 0)
         if name not in self._single:
             self._single[name] = None
             with _attempt("trace", name):
-                self._single[name] = tracing.trace(function, first_task)
+                traced = tracing.trace(function, first_task)
+                if not self._is_stock:
+                    checking.require_same_trace(traced, function, first_task)
+                self._single[name] = traced
         if (graph := self._single[name]) is None:
             return None
         if len(arguments[0]) > 1:
             with _attempt("batch", name):
-                batched = self._finish(name, tracing.batch(graph, arguments, per_task), arguments)
-                _require_agreement([output[0] for output in batched(*arguments)], graph.forward(*first_task))
-                return batched
+                batched = tracing.batch(graph, arguments, per_task)
+                program = self._finish(name, batched, arguments)
+                checking.require_same_batched(program, batched, graph, arguments, per_task)
+                return program
         return looped(self._finish(name, graph, first_task), per_task)
 
     def _finish(self, name: Hashable, graph: torch.fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
@@ -62,28 +66,6 @@ class Programs:
             with _attempt("compile", name):
                 return tracing.compile(graph, arguments)
         return lower(graph)
-
-
-def looped(function: Program, per_task: int) -> Program:
-    """`function`, run task by task."""
-
-    def run(*arguments: Tensor) -> Sequence[Tensor]:
-        results = [function(*_select(arguments, per_task, task)) for task in range(len(arguments[0]))]
-        return [torch.stack(rows) if len(rows) > 1 else rows[0][None] for rows in zip(*results, strict=True)]
-
-    return run
-
-
-def _select(arguments: Sequence[Tensor], per_task: int, task: int) -> list[Tensor]:
-    return [*(argument[task] for argument in arguments[:per_task]), *arguments[per_task:]]
-
-
-def _require_agreement(batched: Sequence[Tensor], alone: Sequence[Tensor]) -> None:
-    """Guards against a faulty batching rule. In float32 rounding flips pooling choices, so the bar is loose."""
-    for ours, theirs in zip(batched, alone, strict=True):
-        tolerance = 1e-8 if theirs.dtype == torch.float64 else 0.25
-        if torch.dist(ours.double(), theirs.double()) > tolerance * (theirs.double().norm() + 1e-3):
-            raise RuntimeError("the batched program disagrees with the single one")
 
 
 @contextmanager

@@ -4,6 +4,8 @@ A pass is run again for its second derivative and at perturbed weights, and each
 """
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -43,10 +45,17 @@ class KeyedRandomness(OperatorMode):
         if func is aten.native_dropout.default:
             return _dropout(key, *args)
         # Reading the key's value cannot be traced, so a module that gets here runs task by task.
-        with torch.random.fork_rng(devices=[key.device] if key.is_cuda else []):
-            generator = torch.cuda.default_generators[key.device.index] if key.is_cuda else torch.default_generator
-            generator.manual_seed(int(key))
+        with keyed_generator(key):
             return func(*args, **kwargs)
+
+
+@contextmanager
+def keyed_generator(key: Tensor) -> Iterator[None]:
+    """Within this PyTorch's own generator starts from `key`. The caller's random state is left as it was."""
+    with torch.random.fork_rng(devices=[key.device] if key.is_cuda else []):
+        generator = torch.cuda.default_generators[key.device.index] if key.is_cuda else torch.default_generator
+        generator.manual_seed(int(key))
+        yield
 
 
 def _bernoulli_(key: Tensor, tensor: Tensor, probability: float = 0.5) -> Tensor:

@@ -12,6 +12,7 @@ aten = torch.ops.aten
 
 _NO_OPS = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
+_READ_STORAGE = (aten.view_as_complex.default, aten.as_strided.default, aten.view.dtype)
 # Called as tensor methods, these cost a third as much Python. Small models spend most of their time there.
 _POINTWISE = {
     aten.add.Tensor: "add",
@@ -49,11 +50,12 @@ def simplify(module: fx.GraphModule) -> fx.GraphModule:
         raise RuntimeError("the function writes to a tensor that it does not own")
     graph.eliminate_dead_code()
     earlier: dict[Any, fx.Node] = {}
+    keeps_copies = any(node.target in _READ_STORAGE for node in graph.nodes)
     for node in graph.nodes:
         if node.op != "call_function":
             continue
         _merge_views(node)
-        if _does_nothing(node):
+        if _does_nothing(node) or (_only_copies(node) and not keeps_copies):
             node.replace_all_uses_with(node.args[0])
         elif (twin := earlier.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)) is not node:
             node.replace_all_uses_with(twin)
@@ -82,7 +84,13 @@ def _does_nothing(node: Any) -> bool:
         return bool(_shape(node) == _shape(node.args[0]))
     if node.target is aten.permute.default:
         return list(node.args[1]) == list(range(len(node.args[1])))
-    return node.target in _NO_OPS or (node.target is aten.clone.default and not node.kwargs)
+    return node.target in _NO_OPS
+
+
+def _only_copies(node: Any) -> bool:
+    if node.target in (aten.mul.Tensor, aten.mul.Scalar):
+        return type(node.args[1]) is int and node.args[1] == 1 and node.args[0].meta["val"].is_floating_point()
+    return node.target is aten.clone.default and not node.kwargs
 
 
 def lower(module: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:

@@ -27,6 +27,9 @@ _BATCHABLE: dict[Any, Callable[..., Tensor]] = {
 def trace(function: Program, arguments: Sequence[Tensor]) -> fx.GraphModule:
     """Raises if the function's path depends on the values of its arguments."""
     graph = _record(function, arguments)
+    for node in graph.graph.find_nodes(op="get_attr"):
+        if any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
+            raise RuntimeError("the function reads a tensor that is not among its arguments")
     if any(mutates(node) for node in graph.graph.nodes):
         graph = _record(torch.func.functionalize(graph.forward), arguments)
     return simplify(graph)
@@ -44,6 +47,20 @@ def compile(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
 
     compiled: Any = inductor(copy.deepcopy(graph), [argument.detach().contiguous().clone() for argument in arguments])
     return lambda *tensors: compiled(*(tensor.detach().contiguous() for tensor in tensors))
+
+
+def looped(function: Program, per_task: int) -> Program:
+    """`function`, run task by task."""
+
+    def run(*arguments: Tensor) -> Sequence[Tensor]:
+        results = [function(*select(arguments, per_task, task)) for task in range(len(arguments[0]))]
+        return [torch.stack(rows) if len(rows) > 1 else rows[0][None] for rows in zip(*results, strict=True)]
+
+    return run
+
+
+def select(arguments: Sequence[Tensor], per_task: int, task: int) -> list[Tensor]:
+    return [*(argument[task] for argument in arguments[:per_task]), *arguments[per_task:]]
 
 
 def _record(function: Program, arguments: Sequence[Tensor]) -> fx.GraphModule:

@@ -11,11 +11,14 @@ from torch import Tensor
 from flatshot import ranks
 from flatshot.engine.batch import Batch, Inputs
 from flatshot.engine.cuda_graph import CudaGraph
-from flatshot.engine.fingerprint import signature
+from flatshot.engine.keys import signature
 from flatshot.engine.network import Network
+from flatshot.engine.precision import arithmetic
 from flatshot.engine.programs import Programs
+from flatshot.engine.survey import Request, Survey, Traced, Traces
 from flatshot.engine.threads import side_by_side
 from flatshot.engine.weights import Partition
+from flatshot.episodes import Nested, tensors_in
 
 Job = Callable[..., Sequence[Tensor]]
 """`(batch, *tensors)` to tensors. Equal jobs compute the same thing."""
@@ -25,7 +28,9 @@ Job = Callable[..., Sequence[Tensor]]
 class Runner:
     """What outlives a step: the traced programs, if any, and how each job was found to run best."""
 
-    programs: Programs | None
+    traces: Traces | None
+    requests: dict[Hashable, list[Request]] = field(default_factory=dict)
+    """What each job asked for when it last ran."""
     is_pure: dict[Hashable, bool] = field(default_factory=dict)
     """Whether a job runs on traced programs alone, and so touches no module and waits for no value."""
     graphs: dict[Hashable, CudaGraph | None] = field(default_factory=dict)
@@ -40,6 +45,8 @@ class Workload:
     inputs: Inputs
     chunk: int
     runner: Runner
+    survey: Survey
+    precision: str
     share: slice | None = None
     """This rank's tasks, if other ranks compute the rest."""
 
@@ -69,7 +76,10 @@ class Workload:
         while True:
             chunk = min(self.chunk, self.runner.largest_chunk or self.chunk)
             try:
-                with torch.autograd.set_multithreading_enabled(False):
+                with (
+                    torch.autograd.set_multithreading_enabled(False),
+                    arithmetic(self.precision, self.inputs.keys.device),
+                ):
                     return replace(self, chunk=chunk)._map(job, tensors)
             except torch.OutOfMemoryError:
                 if chunk == 1:
@@ -78,34 +88,49 @@ class Workload:
                 self.runner.graphs.clear()
 
     def _map(self, job: Job, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        runner, batches = self.runner, self._batches(self.inputs)
-        key = job, len(self.inputs.keys), self.chunk, signature(tensors)
-        if runner.programs is not None and key not in runner.is_pure:
-            # Tracing is not safe beside other threads or inside a capture, so a rehearsal gets it done.
-            for batch in {len(batch): batch for batch in batches}.values():
-                job(batch, *tensors)
-            runner.is_pure[key] = runner.programs.all_traced
-        if runner.is_pure.get(key):
+        runner, batches = self.runner, self._batches(self.inputs, self.survey.find)
+        call = job, len(self.inputs.keys), self.chunk, signature(tensors)
+        if runner.traces is not None and self._is_pure(call, job, tensors):
             if self.inputs.keys.is_cpu:
                 return side_by_side(lambda batch: job(batch, *tensors), batches)
-            if self.inputs.keys.is_cuda and (graph := self._graph(key, job, tensors)):
-                results: list[Sequence[Tensor]] = graph((self.inputs, tensors))
+            arguments = self.inputs, tensors, {request: self.survey.find(request) for request in runner.requests[call]}
+            if self.inputs.keys.is_cuda and (graph := self._graph((call, *self._programs(call)), job, arguments)):
+                results: list[Sequence[Tensor]] = graph(arguments)
                 return results
         return [job(batch, *tensors) for batch in batches]
 
-    def _batches(self, inputs: Inputs) -> list[Batch]:
+    def _programs(self, call: Hashable) -> list[Programs | None]:
+        return [traced and traced.programs for traced in map(self.survey.find, self.runner.requests.get(call, ()))]
+
+    def _is_pure(self, call: Hashable, job: Job, tensors: Sequence[Tensor]) -> bool:
+        """Tracing is not safe beside other threads or inside a capture, so a rehearsal gets it done."""
+        if None in (programs := self._programs(call)):
+            return False
+        if (call, *programs) not in self.runner.is_pure:
+            asked: dict[Request, Traced | None] = {}
+            batches = self._batches(self.inputs, lambda request: asked.setdefault(request, self.survey.find(request)))
+            for batch in {len(batch): batch for batch in batches}.values():
+                job(batch, *tensors)
+            self.runner.requests[call] = list(asked)
+            programs = self._programs(call)
+            self.runner.is_pure[call, *programs] = all(each and each.all_traced for each in programs)
+        return self.runner.is_pure[call, *programs]
+
+    def _batches(self, inputs: Inputs, find: Callable[[Request], Traced | None]) -> list[Batch]:
         starts = range(0, len(inputs.keys), self.chunk)
         chunks = [inputs.take(slice(start, start + self.chunk)) for start in starts] if len(starts) > 1 else [inputs]
-        return [Batch(self.network, self.partition, self.runner.programs, chunk) for chunk in chunks]
+        return [Batch(self.network, self.partition, find, chunk) for chunk in chunks]
 
-    def _graph(self, key: Hashable, job: Job, tensors: Sequence[Tensor]) -> CudaGraph | None:
-        def run(arguments: tuple[Inputs, Sequence[Tensor]]) -> list[Sequence[Tensor]]:
-            return [job(batch, *arguments[1]) for batch in self._batches(arguments[0])]
+    def _graph(self, key: Hashable, job: Job, arguments: Nested) -> CudaGraph | None:
+        def run(copies: Nested) -> list[Sequence[Tensor]]:
+            inputs, tensors, found = copies
+            return [job(batch, *tensors) for batch in self._batches(inputs, found.__getitem__)]
 
         if key not in self.runner.graphs:
-            is_capturable = self.runner.programs is not None and self.runner.programs.all_stock
+            is_capturable = all(traced.programs.is_capturable for traced in arguments[2].values())
+            is_capturable &= all(tensor.is_cuda for tensor in tensors_in(arguments))
             try:
-                self.runner.graphs[key] = CudaGraph(run, (self.inputs, tensors)) if is_capturable else None
+                self.runner.graphs[key] = CudaGraph(run, arguments) if is_capturable else None
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:

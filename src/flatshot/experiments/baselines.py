@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flatshot.core.targets import TargetSpec
 from flatshot.datasets import GroupTasks, Splits, Tasks
 from flatshot.episodes import Episodes
-from flatshot.evaluation import Evaluation, score
+from flatshot.evaluation import Evaluation
+from flatshot.training.scores import score
 
 Baseline = Callable[[Episodes], Tensor]
 
@@ -35,13 +37,13 @@ def baselines(data: Splits, episodes: int, seed: int) -> dict[str, Evaluation]:
 
 
 def _evaluate(baselines: list[Baseline], tasks: Tasks, episodes: int, seed: int) -> list[Evaluation]:
+    metric, spec = ("accuracy", TargetSpec("classes")) if tasks.ways else ("mse", TargetSpec("values"))
     scored = []
     for first in range(0, episodes, _BATCH):
         batch = tasks.sample(min(_BATCH, episodes - first), seed=seed, first=first)
-        scored.append([score(baseline(batch), batch.query) for baseline in baselines])
+        scored.append([score(metric, spec, baseline(batch), batch.query) for baseline in baselines])
     return [
-        Evaluation(column[0][0], "support", torch.cat([values for _, values in column]) * (tasks.unit or 1) ** 2)
-        for column in zip(*scored, strict=True)
+        Evaluation(metric, "support", torch.cat(each) * (tasks.unit or 1) ** 2) for each in zip(*scored, strict=True)
     ]
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from flatshot import runs
 from flatshot.datasets import Tasks
-from flatshot.errors import require_known
+from flatshot.engine.state import live_norms
+from flatshot.errors import FlatshotError, require_known
 from flatshot.evaluation import Evaluation
 from flatshot.experiments.listing import Listing
 from flatshot.experiments.observer import Observer
@@ -31,8 +32,9 @@ def evaluate(
     options: dict[str, Any] = {"episodes": 600}
     options |= own | asked.pick("episodes", "predict_with", "inner_steps", "norm", "seed")
     observer = observer or Observer()
-    if asked.norm == "running" != learner.norm:
-        observer.say("the stored statistics are those that the model began with, since training never writes them")
+    norms = live_norms(learner.network(training=False))
+    if asked.norm == "running" and any(not layer.get_buffer("num_batches_tracked") for layer in norms):
+        raise FlatshotError(f"{folder} stored no statistics as it trained, and --norm running needs them; leave it out")
     tasks = tasks_for(learner, split, source, observer, **asked.given(DATA))
     listing = Listing(tasks, options.get("seed", learner.seed))
     with observer.stage("evaluating", options["episodes"]) as advance:

@@ -95,7 +95,7 @@ class Settings:
     predict_with: str | None = _setting(TESTING, "head, or co-learner for CML†.")
 
     device: str | None = _setting(ENGINE, "cpu, cuda, cuda:1, ... Default: a GPU if there is one.")
-    precision: str | None = _setting(ENGINE, "full or bf16.")
+    precision: str | None = _setting(ENGINE, "full, tf32 or bf16.")
     path: str | None = _setting(ENGINE, "tuned, compiled, or plain to run the model's own Python task by task.")
     chunk: int | None = _setting(ENGINE, "Tasks computed at once. Default: as many as pays.")
 

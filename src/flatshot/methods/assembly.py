@@ -1,22 +1,25 @@
 """The user's model, together with whatever a method adds to it."""
 
 import itertools
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from flatshot.engine import call
+from flatshot.engine import Layout, call
+from flatshot.engine.losses import Structured
+from flatshot.engine.network import is_tracking_norm
 from flatshot.episodes import Nested
 from flatshot.errors import FlatshotError, require_known
 from flatshot.methods.context import Context, is_norm
 from flatshot.methods.graph import GraphReader
 from flatshot.methods.method import Method
 from flatshot.methods.solvers import Reptile
-from flatshot.models import CoLearner, co_learner_for
+from flatshot.models import CoLearner, blueprint_of, co_learner_for
 
-_HEAD_ADVICE = "name the layer that gives the model's outputs with head="
+HEAD_ADVICE = "name the layer that gives the model's outputs with head="
 
 
 class Outputs(NamedTuple):
@@ -24,6 +27,7 @@ class Outputs(NamedTuple):
     features: Tensor | None = None
     """The head's input."""
     co_prediction: Tensor | None = None
+    structured: Structured | None = None
 
 
 class Assembly(nn.Module):
@@ -31,11 +35,18 @@ class Assembly(nn.Module):
 
     moments: Tensor | None
 
-    def __init__(self, model: nn.Module, method: Method, head: str | None, co_learner: CoLearner | None) -> None:
+    def __init__(
+        self, model: nn.Module, method: Method, head: str | Literal[False] | None, co_learner: CoLearner | None
+    ) -> None:
         super().__init__()
         check_model(model)
         self.model = model
         self.head_name = _find_head(model, head)
+        self.head_is_confirmed = head is not None or blueprint_of(model) is not None
+        """Until the model has run, the head is only its last linear layer."""
+        frozen = {id(layer.running_mean) for layer in model.modules() if is_tracking_norm(layer) and not layer.training}
+        self.frozen_norms = tuple(name for name, buffer in self.named_buffers() if id(buffer) in frozen)
+        """The stored means of the norms that keep their statistics, whatever the mode."""
         self.uses_head = method.head != "linear" or method.adapts in ("head", "body")
         self.co_learner = self.co_reads = None
         if method.co_learner is not None:
@@ -79,7 +90,9 @@ class Assembly(nn.Module):
     @property
     def head(self) -> nn.Module:
         if self.head_name is None:
-            raise FlatshotError(f"this method needs a head, and the model has no linear layer; {_HEAD_ADVICE}")
+            raise FlatshotError(
+                f"this method needs a head, and no linear layer gives the model's outputs; {HEAD_ADVICE}"
+            )
         return self.model.get_submodule(self.head_name)
 
     def linear_head(self) -> nn.Linear:
@@ -128,7 +141,30 @@ class Assembly(nn.Module):
             names += [own[id(head.weight)], own[id(head.bias)]]
         return names
 
-    def forward(self, x: Nested, context: Nested) -> Outputs:
+    def require_additions_fit(self, method: Method, adapted: Layout, norms: list[str]) -> None:
+        """Learned rates, per-step norms and moments were laid out for the weights that the model had at first."""
+        per_tensor, per_weight = method.rates == "per-step", method.rates == "per-weight"
+        for addition, size in [
+            (self.rates if per_tensor or per_weight else None, len(adapted.names) if per_tensor else adapted.size),
+            (self.step_norms, sum(self.get_parameter(name).numel() for name in norms)),
+            (self.moments if isinstance(method.solver, Reptile) else None, adapted.size + 1),
+        ]:
+            if addition is not None and addition.shape[-1] != size:
+                raise FlatshotError(
+                    f"the model's trainable parameters have changed, and {method.name} keeps values for each of the "
+                    "earlier ones; make a new Learner"
+                )
+
+    @contextmanager
+    def bare(self) -> Iterator[None]:
+        """Within this a pass leaves out all that depends on which layer is the head."""
+        before, self.uses_head, self.co_reads = (self.uses_head, self.co_reads), False, None
+        try:
+            yield
+        finally:
+            self.uses_head, self.co_reads = before
+
+    def forward(self, x: Nested, context: Nested, *, each_layer_once: bool = False) -> Outputs:
         watched = {self.co_reads, self.head_name if self.uses_head else None, self.context and self.context.site}
         calls: dict[str, list[tuple[Tensor, Any]]] = {name: [] for name in watched if isinstance(name, str)}
         with ExitStack() as hooks:
@@ -138,10 +174,10 @@ class Assembly(nn.Module):
             if (steer := self.context) is not None:
                 site = self.model.get_submodule(steer.site)
                 hooks.enter_context(site.register_forward_hook(lambda _, x, y: steer(y)))
-            prediction = self._call(x, context)
+            prediction, structured = self._call(x, context)
         for name, seen in calls.items():
             if not seen:
-                raise FlatshotError(f"layer {name!r} never runs in the model's forward pass; {_HEAD_ADVICE}")
+                raise FlatshotError(f"layer {name!r} never runs in the model's forward pass; {HEAD_ADVICE}")
 
         features = co_prediction = None
         if self.uses_head:
@@ -149,18 +185,25 @@ class Assembly(nn.Module):
         if self.co_learner is not None and self.co_reads is not None:
             read, written = calls[self.co_reads][-1]
             co_prediction = self.co_learner(read)
-            if self.co_reads == self.head_name and written is not prediction:
+            if self.co_reads == self.head_name and written is not prediction and not each_layer_once:
                 co_prediction = self._finish(x, context, co_prediction, len(calls[self.co_reads]))
-        return Outputs(prediction, features, co_prediction)
+        return Outputs(prediction, features, co_prediction, structured)
 
-    def _call(self, x: Nested, context: Nested) -> Any:
-        return (call if self.reader is None else self.reader.read)(self.model, x, context)
+    def _call(self, x: Nested, context: Nested) -> tuple[Tensor, Structured | None]:
+        outputs = (call if self.reader is None else self.reader.read)(self.model, x, context)
+        if isinstance(outputs, MutableMapping) and isinstance(outputs.get("logits"), Tensor):
+            return outputs["logits"], Structured(outputs)
+        if not isinstance(outputs, Tensor):
+            raise FlatshotError(
+                f"the model must return a tensor, or a dict with logits, not a {type(outputs).__name__}"
+            )
+        return outputs, None
 
-    def _finish(self, x: Nested, context: Nested, in_place_of_head: Tensor, head_calls: int) -> Any:
+    def _finish(self, x: Nested, context: Nested, in_place_of_head: Tensor, head_calls: int) -> Tensor:
         """Put the co-learner's output through whatever the model does after its head, such as a log-softmax."""
         count = itertools.count(1)
         with self.head.register_forward_hook(lambda *_: in_place_of_head if next(count) == head_calls else None):
-            return self._call(x, context)
+            return self._call(x, context)[0]
 
 
 def check_model(model: object) -> None:
@@ -176,8 +219,10 @@ def check_model(model: object) -> None:
         )
 
 
-def _find_head(model: nn.Module, name: str | None) -> str | None:
+def _find_head(model: nn.Module, name: str | Literal[False] | None) -> str | None:
     layers = dict(model.named_modules())
+    if name is False:
+        return None
     if name is not None:
         require_known("layer", name, layers)
         return name

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from flatshot.engine import Batch, Layout, Measure, Partition, Weights
+from flatshot.engine.graph_nodes import nodes_behind, stray_leaf
+from flatshot.errors import FlatshotError
 from flatshot.methods.assembly import Assembly
 from flatshot.methods.directions import Plain, inverse_norm, names_a_bias
 from flatshot.methods.measures import ClassMeanHead, Prediction, QueryLoss, SupportLoss
@@ -21,6 +23,10 @@ _QUERY_DRAW, _START_DRAW = -1, -2
 # An offset keeps several copies of the weights for the backward pass. Longer loops compute them again instead.
 _STEPS_KEPT_WHOLE = 10
 _EXTRAS = ("step_norms", "rates")
+STRAY_PARAMETER = (
+    "the method's solver or direction reads a trainable tensor, which would get no gradient; detach it, or learn the "
+    "inner learning rates with rates='per-weight' or 'per-step'"
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,7 @@ class Bilevel:
         theta = Layout.of(tensors, (name for group in groups for name in group))
         partition = Partition(layout, Layout.of(tensors, shared))
         moments = layout.size + 1 if isinstance(method.solver, Reptile) else 0
+        assembly.require_additions_fit(method, trained_shapes, norms)
         return cls(method, partition, theta, (start, common, step_norms, rates, moments), ways, trained_shapes)
 
     def flatten(self, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -126,6 +133,8 @@ class OuterLoss:
                 problem = replace(self.problem, method=spread(self.problem.method, self.varied, table[members]))
                 losses = problem.outer_loss(self.query_loss, batch, theta.index_select(0, members), early_share)
                 total = losses.new_zeros(len(theta)).index_add(0, members, losses)
+            if stray_leaf(nodes_behind([total]), [theta]) is not None:
+                raise FlatshotError(STRAY_PARAMETER)
             gradient = torch.autograd.grad(total, theta, torch.ones_like(total)) if self.differentiate else ()
             return total.detach(), *gradient
 

@@ -27,9 +27,10 @@ class SupportLoss:
             if task.support.mask is not None:
                 ranks = ranks + task.support.mask
             task = task.with_support(ranks.topk(self.minibatch).indices)
-        loss: Tensor = task.loss(task.support_outputs.prediction, task.support)
+        outputs = task.support_outputs
+        loss: Tensor = task.loss(outputs.prediction, task.support, outputs.structured)
         if self.co_weight:
-            loss = loss + self.co_weight * task.loss(task.support_outputs.co_prediction, task.support)
+            loss = loss + self.co_weight * task.loss(outputs.co_prediction, task.support, outputs.structured)
         return loss
 
 
@@ -62,11 +63,12 @@ class QueryLoss:
     head_weight: float = 1.0
 
     def __call__(self, task: Task) -> Tensor:
-        loss: Tensor = task.loss(self.prediction(task), task.query)
+        outputs = task.query_outputs
+        loss: Tensor = task.loss(self.prediction(task), task.query, outputs.structured)
         if self.head_weight != 1:
             loss = self.head_weight * loss
         if self.co_weight:
-            loss = loss + self.co_weight * task.loss(task.query_outputs.co_prediction, task.query)
+            loss = loss + self.co_weight * task.loss(outputs.co_prediction, task.query, outputs.structured)
         return loss
 
     def terms(self, co_weight: float) -> tuple["QueryLoss", "QueryLoss"]:

@@ -1,5 +1,6 @@
 """The outer direction, which always comes from the whole meta-batch however that is split."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from flatshot import keyed
 from flatshot.engine import Workload
-from flatshot.methods.bilevel import Bilevel, OuterLoss, biases
+from flatshot.errors import FlatshotError
+from flatshot.methods.bilevel import STRAY_PARAMETER, Bilevel, OuterLoss, biases
 from flatshot.methods.measures import QueryLoss
 from flatshot.methods.method import Method
 from flatshot.methods.rows import differences, spread, value_of
@@ -21,6 +23,10 @@ class OuterStep(NamedTuple):
     """What the optimiser gets in place of the gradient."""
     moments_change: Tensor
     """Empty but for Reptile."""
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss + self.direction.sum())
 
 
 class MetaBatch:
@@ -55,6 +61,8 @@ class MetaBatch:
             return passes[-1][1][..., :size]
 
         direction = method.outer.follow(gradient_at, learned, biases(self.problem.theta, theta.device))
+        if direction.requires_grad:
+            raise FlatshotError(STRAY_PARAMETER)
         loss, gradient = passes[0]
         return OuterStep(loss, gradient[..., :size], direction, gradient[..., size:])
 

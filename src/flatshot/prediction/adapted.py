@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from flatshot.engine import Batch, Engine, Loss, Network, Task
 from flatshot.engine.norms import Moments, Statistics
+from flatshot.engine.precision import arithmetic
 from flatshot.engine.workload import Job
 from flatshot.episodes import Episodes, Nested, map_tensors
 from flatshot.errors import FlatshotError
@@ -58,9 +59,9 @@ class Adapted:
 
     @torch.no_grad()
     def run(self, x: Nested, statistics: Statistics) -> Outputs:
-        network = Network(self.assembly, Loss(), self.norm, training=False)
+        network = Network(self.assembly, Loss(), self.norm, training=False, frozen_norms=self.assembly.frozen_norms)
         key = torch.zeros((), dtype=torch.int64)
-        with _ONE_AT_A_TIME, network.using(self.weights, statistics, key):
+        with _ONE_AT_A_TIME, arithmetic("full", self.device), network.using(self.weights, statistics, key):
             outputs: Outputs = self.assembly(map_tensors(torch.clone, x), None)
         return outputs
 
@@ -108,16 +109,27 @@ def _after_widening(problem: Bilevel, trained: nn.Linear, batch: Batch, theta: T
     return weights.adapted, weights.shared[None]
 
 
-def count_outputs(learner: "Learner", x: Nested) -> int:
-    """How many the model gives for one input."""
-    if isinstance(head := learner.assembly.head_name and learner.assembly.head, nn.Linear):
-        return head.out_features
+def inspected(learner: "Learner", x: Nested, y: Tensor) -> "Learner":
+    """A twin of a learner that has seen no episodes, which has decided on these examples what its targets are."""
+    twin: Learner = _shallow_copy(learner)
+    twin.assembly, twin.loss = _shallow_copy(learner.assembly), Loss(learner.loss.function)
+    examples = map_tensors(lambda tensor: tensor[None], (x, y.to(learner.device)))
+    with _ONE_AT_A_TIME:
+        twin.loss.spec = twin.inspect(Episodes(*examples, *examples))._replace(is_episodic=True)
+    return twin
+
+
+def output_shape(learner: "Learner", x: Nested) -> list[int]:
+    """Of the model's outputs for one input."""
     untouched = Adapted(learner.assembly, learner.norm, Prediction(), tensors_of(learner), {})
-    return untouched.run(x, Statistics(learner.norm, None)).prediction[0].numel()
+    with _ONE_AT_A_TIME, learner.assembly.bare():
+        return list(
+            untouched.run(map_tensors(lambda each: each[:2], x), Statistics(learner.norm, None)).prediction.shape[1:]
+        )
 
 
 def tensors_of(learner: "Learner") -> dict[str, Tensor]:
-    return Network(learner.assembly, Loss(), learner.norm, training=False).tensors
+    return learner.network(training=False).tensors
 
 
 def for_more_classes(learner: "Learner") -> Method:

@@ -1,5 +1,6 @@
 """From a learner and a user's examples to a predictor."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -7,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from flatshot.datasets.groups import beside
 from flatshot.episodes import Nested, map_tensors, tensors_in
 from flatshot.errors import FlatshotError
-from flatshot.prediction.adapted import adapt_to, count_outputs, for_more_classes
+from flatshot.prediction import targets as meanings
+from flatshot.prediction.adapted import adapt_to, for_more_classes, inspected, output_shape
 from flatshot.prediction.predictor import Predictor, reader_of
 from flatshot.prediction.readers import Items, Reader
-from flatshot.prediction.targets import are_values, read_new_classes, read_shared_classes, read_values
 
 if TYPE_CHECKING:
     from flatshot.learner import Learner
@@ -25,27 +27,66 @@ def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_wi
     method.require_predictor(predict_with)
     items = _labelled(reader, examples, y)
     x = _support_inputs(reader, items, learner.device)
-    outputs = count_outputs(learner, x)
+    knows_its_labels = learner.loss.spec is not None and not reader.inputs
+    if learner.loss.spec is None:
+        learner = _inspected(learner, reader.inputs, x, items.targets)
 
-    if method.head == "linear" and are_values(reader.inputs, items.targets, outputs):
-        meaning, targets = read_values(reader.inputs, x, items.targets, outputs)
-    elif method.head == "linear" and (shared := read_shared_classes(reader.inputs, items.targets)):
-        meaning, targets = shared
+    if method.head == "linear" and (trained := _as_trained(learner, reader.inputs, x, items.targets)):
+        meaning, targets = trained
     else:
-        meaning, targets = read_new_classes(items.targets)
+        meaning, targets = meanings.read_new_classes(items.targets)
         if method.head in ("linear", "matching"):  # These favour a class for having more examples.
             rows = _evened(targets)
             _require_room(x, len(rows), " once the classes are evened out")
             x, targets = map_tensors(lambda tensor: tensor[rows], (x, targets))
-        if method.head == "linear" and (targets.max() >= outputs or "group" in reader.inputs):
-            if predict_with != "head":
-                raise FlatshotError("the co-learner predicts for no more classes than it was trained on")
-            method = for_more_classes(learner)
+        if method.head == "linear":
+            outputs, classes = _shape_of(learner, reader.inputs, x)[0], meaning.classes or []
+            if len(classes) > outputs or "group" in reader.inputs:
+                if predict_with != "head":
+                    raise FlatshotError("the co-learner predicts for no more classes than it was trained on")
+                method = for_more_classes(learner)
+            elif knows_its_labels and meanings.read_numbered_classes(classes, outputs):
+                # In the user's own episodes a label may always mean the same, so it keeps its output.
+                meaning = replace(meaning, outputs=list(map(int, classes)))
+                targets = torch.tensor(meaning.outputs)[targets]
 
     adapted = adapt_to(learner, method, meaning.model_inputs(x), targets.to(learner.device), predict_with)
     meaning = replace(meaning, group=items.groups[0] if items.groups else None)
     blanks = map_tensors(torch.ones_like, reader.read(items.take([0, 0])))
     return Predictor(adapted, reader, meaning, learner.describe(), blanks)
+
+
+def _shape_of(learner: "Learner", inputs: dict[str, Any], x: Nested) -> list[int]:
+    """A table's values are each predicted beside an anchor."""
+    return output_shape(learner, beside(x, x[0]) if "scale" in inputs.get("target", {}) else x)
+
+
+def _inspected(learner: "Learner", inputs: dict[str, Any], x: Nested, y: Any) -> "Learner":
+    if learner.method.head != "linear":
+        return inspected(learner, x, meanings.read_new_classes(y)[1])
+    targets = meanings.example_targets(inputs, learner.loss, y, math.prod(_shape_of(learner, inputs, x)))
+    return inspected(learner, beside(x, x[0]) if "scale" in inputs.get("target", {}) else x, targets)
+
+
+def _as_trained(
+    learner: "Learner", inputs: dict[str, Any], x: Nested, y: Any
+) -> tuple[meanings.Meaning, Tensor] | None:
+    """What the examples' targets are to the model's own outputs, unless they are classes that are new to it."""
+    spec, shape = learner.loss.spec, _shape_of(learner, inputs, x)
+    assert spec is not None
+    if spec.kind == "classes":
+        if len(shape) > 1:
+            raise FlatshotError("a predictor gives one class for each input; for tags, call the learner on Episodes")
+        is_shared = not (spec.is_episodic or spec.is_floating or inputs)
+        return meanings.read_numbered_classes(y, shape[0]) if is_shared else meanings.read_shared_classes(inputs, y)
+    if spec.kind == "binary":
+        meaning, targets = meanings.read_binary(inputs, spec, y, math.prod(shape))
+    elif spec.kind == "values" or "scale" in inputs.get("target", {}):
+        meaning, targets = meanings.read_values(inputs, x, y, math.prod(shape))
+    else:
+        meaning, targets = meanings.read_outputs(spec, y, shape)
+    is_as_trained = targets[0].numel() == math.prod(spec.shape)
+    return meaning, targets.reshape(-1, *spec.shape) if is_as_trained else targets
 
 
 def _labelled(reader: Reader, examples: Any, y: Iterable[Any] | None) -> Items:

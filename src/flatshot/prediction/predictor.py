@@ -75,12 +75,7 @@ class Predictor:
 
     def answer(self, x: Nested) -> Tensor:
         """Probabilities or values, as float64, for inputs that are already prepared."""
-        meaning = self.meaning
-        outputs = self.adapted(meaning.model_inputs(x)).double()
-        if meaning.classes is None:
-            unit, level = outputs.new_tensor([meaning.unit, meaning.level]).unbind()
-            return (level + unit * outputs).reshape(-1, *meaning.shape)
-        return outputs[:, : len(meaning.classes)].softmax(1)
+        return self.meaning.answers(self.adapted(self.meaning.model_inputs(x)).double())
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write it for `flatshot.load_predictor` and the command line. The folder must be new or empty."""

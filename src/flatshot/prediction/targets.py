@@ -1,16 +1,19 @@
 """What a user's targets mean to a run, and so what its outputs will stand for."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flatshot.core.targets import TargetSpec
 from flatshot.datasets.arrays import as_values, number_classes
 from flatshot.datasets.cells import as_name
 from flatshot.datasets.groups import anchor, beside
+from flatshot.datasets.readings import Names
+from flatshot.engine import Loss
 from flatshot.episodes import Nested
 from flatshot.errors import FlatshotError
 
@@ -28,16 +31,67 @@ class Meaning:
     """The input at which a table's value was `level`, which the model is given beside each other one."""
     group: str | None = None
     """The group of a table that the examples came from."""
+    link: Literal["sigmoid", "identity"] | None = None
+    """Set if each output gives the probability of a 1: of the second of two classes, or else of each value."""
+    outputs: list[int] | None = None
+    """Which output stands for each class, if they are not the first ones."""
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        """Probabilities or values."""
+        outputs = outputs.sigmoid() if self.link == "sigmoid" else outputs
+        if self.classes is None:
+            unit, level = outputs.new_tensor([self.unit, self.level]).unbind()
+            return (level + unit * outputs).reshape(-1, *self.shape)
+        if self.link is not None:
+            return torch.stack([1 - outputs.flatten(), outputs.flatten()], dim=1)
+        return outputs[:, self.outputs or slice(len(self.classes))].softmax(1)
 
     def model_inputs(self, x: Nested) -> Nested:
         return x if self.place is None else beside(x, x.new_tensor(self.place))
 
 
-def are_values(inputs: dict[str, Any], y: Any, outputs: int) -> bool:
-    """If the run recorded no data, values are as many as the model's outputs, and a class is one for several."""
+def example_targets(inputs: dict[str, Any], loss: Loss, y: Any, outputs: int) -> Tensor:
+    """Zeros of the type and shape that episodes would have, for a learner that has not yet seen any."""
+    is_number = not isinstance(y[0], str | tuple)
     if inputs:
-        return "scale" in inputs.get("target", {}) or "outputs" in inputs
-    return outputs == 1 or (not isinstance(y[0], str | tuple) and np.size(y[0]) == outputs)
+        are_floats = "scale" in inputs.get("target", {}) or "outputs" in inputs
+    elif loss.function is None:  # Only values can be as many as the outputs, and only a class can be one for several.
+        are_floats = outputs == 1 or (is_number and np.size(y[0]) == outputs)
+    else:
+        are_floats = is_number and np.asarray(y).dtype.kind == "f"
+    if loss.known is not None and loss.function is not None:
+        are_floats = loss.known.kind != "classes"
+    return torch.zeros(
+        len(y), *(np.shape(y[0]) if is_number else ()), dtype=torch.float32 if are_floats else torch.int64
+    )
+
+
+def read_outputs(spec: TargetSpec, y: Any, shape: list[int]) -> tuple[Meaning, Tensor]:
+    """Under a loss that flatshot does not know, the answer is the model's own outputs, of this `shape`."""
+    values = as_values(y)
+    return Meaning(None, shape=shape), values if spec.is_floating else values.long()
+
+
+def read_binary(inputs: dict[str, Any], spec: TargetSpec, y: Any, outputs: int) -> tuple[Meaning, Tensor]:
+    """Two classes for one output. Several targets, or ones between 0 and 1, are values, and so are their answers."""
+    link: Literal["sigmoid", "identity"] = "sigmoid" if spec.are_logits else "identity"
+    if outputs > 1 or (not isinstance(y[0], str) and ((as_values(y) > 0) & (as_values(y) < 1)).any()):
+        meaning, targets = read_values({}, None, y, outputs)
+        return replace(meaning, link=link), targets
+    meaning, targets = read_shared_classes(inputs, y) or read_numbered_classes(y, 2) or read_new_classes(y)
+    if len(meaning.classes or ()) != 2:
+        raise FlatshotError(
+            f"the model has one output, which tells two classes apart and not {len(meaning.classes or ())}"
+        )
+    return replace(meaning, link=link), targets
+
+
+def read_numbered_classes(y: Any, outputs: int) -> tuple[Meaning, Tensor] | None:
+    """If each label is the number of an output, that output keeps its trained meaning."""
+    classes, places = number_classes(y)
+    if not all(isinstance(label, int | float) and label in range(outputs) for label in classes):
+        return None
+    return Meaning([type(classes[0])(number) for number in range(outputs)]), torch.tensor(classes).long()[places]
 
 
 def read_values(inputs: dict[str, Any], x: Nested, y: Any, outputs: int) -> tuple[Meaning, Tensor]:
@@ -56,11 +110,12 @@ def read_values(inputs: dict[str, Any], x: Nested, y: Any, outputs: int) -> tupl
 def read_shared_classes(inputs: dict[str, Any], y: Any) -> tuple[Meaning, Tensor] | None:
     """If the targets are among the classes that a run's groups share, each output keeps its trained meaning."""
     classes, places = number_classes(y)
-    spelt, trained = list(map(as_name, classes)), list(map(as_name, inputs.get("target", {}).get("classes", ())))
-    if not set(spelt) <= set(trained):
+    trained = list(map(as_name, inputs.get("target", {}).get("classes", ())))
+    matches = Names().match(spelt := list(map(as_name, classes)), trained)
+    if not set(spelt) <= matches.keys():
         return None
     named = [_like(classes[0], name) for name in trained]
-    return Meaning(named), torch.tensor([trained.index(name) for name in spelt])[places]
+    return Meaning(named), torch.tensor([trained.index(matches[name]) for name in spelt])[places]
 
 
 def read_new_classes(y: Any) -> tuple[Meaning, Tensor]:

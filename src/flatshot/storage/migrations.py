@@ -6,6 +6,9 @@ Format 1 knew data by its path alone, so its digest is empty here, and the path 
 from collections.abc import Collection, Mapping
 from typing import Any
 
+# A run keeps the head and the norms that it was trained with. Its targets are decided when it is next used.
+_AS_TRAINED: dict[str, Any] = {"head_is_confirmed": True, "frozen_norms": [], "targets": None, "metric": None}
+
 
 def upgraded(name: str, contents: dict[str, Any]) -> dict[str, Any]:
     """The contents of the JSON file called `name`."""
@@ -13,7 +16,7 @@ def upgraded(name: str, contents: dict[str, Any]) -> dict[str, Any]:
         return contents
     match name:
         case "run.json":
-            return contents | {"data": contents["data"] and contents["data"] | {"digest": ""}}
+            return _AS_TRAINED | contents | {"data": contents["data"] and contents["data"] | {"digest": ""}}
         case "begun.json":
             return _with_unknown_digest(contents)
         case "plan.json":
@@ -50,6 +53,8 @@ def _completed(earlier: Any, now: Any) -> Any:
     if not (isinstance(earlier, Mapping) and isinstance(now, Mapping)):
         return earlier
     recorded = {key: value for key, value in earlier.items() if _is_comparable(key, value)}
+    if "own_co_learner" in earlier:
+        del recorded["head"]  # It was only a guess.
     if "source" in earlier:
         recorded["digest"] = ""
     return {key: _completed(recorded[key], value) if key in recorded else value for key, value in now.items()}

@@ -1,0 +1,39 @@
+"""Holds PyTorch's arithmetic to the precision that was asked for, whatever the process or the caller has set."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+PRECISIONS = ("full", "tf32", "bf16")
+
+_BACKENDS: Any = torch.backends
+_ON_GPU = (_BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn, _BACKENDS.cuda.matmul)
+_ON_CPU = (_BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn, _BACKENDS.mkldnn.matmul)
+
+
+@contextmanager
+def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
+    """Within this no autocast is on, and float32 is float32 unless `precision` is `tf32`."""
+    tf32 = precision == "tf32"
+    wanted = dict.fromkeys(_ON_GPU, "tf32" if tf32 else "ieee") | dict.fromkeys(_ON_CPU, "ieee")
+    with ExitStack() as stack:
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.callback(_set, {kernel: kernel.fp32_precision for kernel in wanted})
+        # PyTorch's older switches raise when read if the newer ones disagree, so they move too, unless they already do.
+        with suppress(RuntimeError):
+            stack.callback(setattr, _BACKENDS.cudnn, "allow_tf32", _BACKENDS.cudnn.allow_tf32)
+            _BACKENDS.cudnn.allow_tf32 = tf32
+        with suppress(RuntimeError):
+            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        _set(wanted)
+        yield
+
+
+def _set(precisions: dict[Any, str]) -> None:
+    for kernel, precision in precisions.items():
+        if kernel.fp32_precision != precision:
+            kernel.fp32_precision = precision

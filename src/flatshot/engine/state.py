@@ -1,0 +1,48 @@
+"""Advances what layers keep between steps: spectral norm's vectors, stored statistics, a codebook, a counter."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from flatshot.engine.network import Network, is_tracking_norm, take
+from flatshot.engine.randomness import keyed_generator
+from flatshot.episodes import Examples, Nested, map_tensors
+
+# Stock layers keep nothing but stored statistics, which are a moving average over many steps.
+_EXAMPLES_FOR_STATISTICS = 8
+
+
+@torch.no_grad()
+def advance(network: Network, forward: Callable[..., Any], support: Examples, context: Nested, key: Tensor) -> None:
+    """One pass of `forward` over a support set, as in ordinary training: what the network's layers write is kept."""
+    live = set(live_norms(network))
+    if network.is_stock and not live:
+        return
+    if support.mask is not None:
+        support = take(support, support.mask)
+    if network.is_stock:
+        support = take(support, slice(None, None, -(-len(support.y) // _EXAMPLES_FOR_STATISTICS)))
+    with ExitStack() as stack:
+        for layer in filter(is_tracking_norm, network.layers):
+            stack.callback(setattr, layer, "training", layer.training)
+            layer.training = layer in live
+        stack.enter_context(keyed_generator(key))
+        forward(map_tensors(torch.clone, support.x), context)
+
+
+def live_norms(network: Network) -> Sequence[nn.Module]:
+    """The norms whose stored statistics follow training, and are not read by it."""
+    frozen = {id(network.tensors[name]) for name in network.frozen_norms if name in network.tensors}
+    norms = [layer for layer in network.layers if is_tracking_norm(layer) and id(layer.running_mean) not in frozen]
+    return [] if network.norm == "running" else norms
+
+
+@torch.no_grad()
+def shorten_embeddings(layers: list[nn.Module]) -> None:
+    """What `max_norm` does to a row before any use, done to them all, so that adaptation starts from such rows."""
+    for layer in layers:
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            layer.weight.renorm_(layer.norm_type, 0, layer.max_norm)

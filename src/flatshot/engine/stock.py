@@ -1,0 +1,67 @@
+"""Recognises modules that run none of the user's Python, whose attributes are therefore all that they read."""
+
+import functools
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as hooks_for_all
+
+from flatshot.engine.keys import constant
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_NOT_SETTINGS = frozenset(vars(nn.Module())) - {"training"} | {"_flat_weights", "_flat_weight_refs"}
+_LIBRARIES = ("torch.nn.modules.", "flatshot.")
+
+
+class _NotStock(Exception):
+    pass
+
+
+def settings_of(layers: Iterable[nn.Module]) -> Hashable | None:
+    """Equal for stock layers that compute the same function of their tensors, and `None` if any is not stock."""
+    if any(getattr(hooks_for_all, f"_global{kind}") for kind in _HOOKS):
+        return None
+    try:
+        numbers = {id(None): -1}
+        return tuple([_of_layer(layer, numbers) for layer in layers])
+    except _NotStock:
+        return None
+
+
+def is_stock(layer: nn.Module) -> bool:
+    """Whether skipping the layer's own `forward` skips nothing of the user's."""
+    return settings_of([layer]) is not None
+
+
+def _of_layer(layer: nn.Module, numbers: dict[int, int]) -> Hashable:
+    """Its layers and tensors are numbered as they first appear, so that tied ones differ from separate ones."""
+    state = layer.__dict__
+    kind: Any = type(layer)
+    if not _is_library_class(kind, kind.forward) or any(map(state.get, _HOOKS)):
+        raise _NotStock
+    parts = (("", layer), *state["_modules"].items(), *state["_parameters"].items(), *state["_buffers"].items())
+    return (
+        kind,
+        *[(name, numbers.setdefault(id(part), len(numbers))) for name, part in parts],
+        *[(name, _of_value(value)) for name, value in state.items() if name not in _NOT_SETTINGS],
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_library_class(kind: type, forward: Any) -> bool:
+    """A patched `forward` may have copied the names of the real one, but not its globals."""
+    homes = kind.__module__, getattr(forward, "__globals__", {}).get("__name__", "")
+    return all(home.startswith(_LIBRARIES) for home in homes)
+
+
+def _of_value(value: Any) -> Hashable:
+    if (key := constant(value)) is not None:
+        return key
+    if isinstance(value, tuple | list | dict):
+        return tuple([_of_value(item) for item in (value.items() if isinstance(value, dict) else value)])
+    if isinstance(value, functools.partial):
+        return _of_value((value.func, value.args, value.keywords))
+    if callable(value) and getattr(nn.functional, getattr(value, "__name__", ""), None) is value:
+        return value
+    raise _NotStock

@@ -1,0 +1,1 @@
+"""What a learner decides and measures as it trains."""
