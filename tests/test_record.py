@@ -18,8 +18,9 @@ pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 
 
 def tasks_of(image):
-    images = image.expand(60, *image.shape)
-    return fs.datasets.from_arrays(images, torch.arange(60) % 6, ways=2, queries=9).train
+    """Every example is `image`, which `from_arrays` would take for copies."""
+    members = dict.fromkeys("ab", torch.zeros(10, dtype=torch.int64))
+    return fs.datasets.ClassTasks(image[None], members, split="train", ways=2, shots=1, queries=9)
 
 
 def small_learner(**options):

@@ -57,6 +57,8 @@ class Checkpoints:
         if (saved := read_latest(self._folder)) is None:
             return None
         runs.require_same(self._folder, migrations.upgraded_identity(saved, self._identity), self._identity)
+        if saved["format"] < runs.FORMAT:  # It gains the data's digest even if no step is left to take.
+            self._write(int(_files_in(self._folder)[-1].stem.removeprefix("step-")), saved["state"])
         return saved["state"]
 
     def keep(self, step: int, state: Callable[[], Any], *, now: bool = False) -> None:

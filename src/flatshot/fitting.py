@@ -224,10 +224,7 @@ def fit_together(
             checkpoints.keep(step, lambda: [fit.state(learner) for learner, fit in members], now=now)
 
     with checkpoints.held() if checkpoints else nullcontext():
-        done = _begin(members, checkpoints, plan, validate)
-        if 0 < done == plan.steps:
-            keep(done, now=True)  # One of an earlier format gains the data's digest, and so lets the data move.
-        for step in range(done, plan.steps):
+        for step in range(_begin(members, checkpoints, plan, validate), plan.steps):
             began = time.monotonic()
             try:
                 keys = [tasks.keys(plan.meta_batch, seed=each.seed, first=each.episodes_seen) for each in learners]

@@ -1,4 +1,4 @@
-"""Reads what format 1 wrote as format 2. Files stay as they are until their run goes on.
+"""Reads what format 1 wrote as format 2. A file stays as it is until its training goes on.
 
 Format 1 knew data by its path alone, so its digest is empty here, and the path goes on standing in for it.
 """
