@@ -48,7 +48,13 @@ def save(name, folder=None):
             parameter.add_(0.2 * torch.randn_like(parameter))
     model.save_pretrained(folder)
     if model.main_input_name == "pixel_values" or name in ("clip", "siglip"):
-        (folder / "preprocessor_config.json").write_text(json.dumps({"size": 16, "image_mean": MEAN}))
+        processor = {
+            "image_processor_type": "ViTImageProcessor",
+            "size": 16,
+            "image_mean": MEAN,
+            "image_std": [1.0] * 3,
+        }
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     if model.main_input_name == "input_ids":
         options = {
             "gpt2": {"pad_token": None, "eos_token": "[SEP]", "padding_side": "left"},

@@ -30,6 +30,20 @@ def assert_same_direction(found, expected):
     torch.testing.assert_close(found, F.normalize(expected.flatten(1), dim=1), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"image_processor_type": "ViTImageProcessor", "image_mean": MEAN, "do_normalize": False}, lambda x: x),
+        ({"image_processor_type": "ViTImageProcessor"}, lambda x: 2 * x - 1),
+        ({"image_processor_type": "MobileViTImageProcessor", "crop_size": 16}, lambda x: x.flip(1)),
+    ],
+)
+def test_pixels_are_prepared_as_the_backbones_own_processor_does(settings, expected, images):
+    model = save("resnet")
+    Path("resnet/preprocessor_config.json").write_text(json.dumps(settings | {"size": 16}))
+    assert_same_direction(Backbone("resnet")(images), model(expected(images)).pooler_output)
+
+
 def pooler(model, pixels):
     return model(pixels).pooler_output
 

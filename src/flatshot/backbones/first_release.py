@@ -76,6 +76,8 @@ def _pooling(today: Backbone, then: Backbone) -> Pooling:
     assert isinstance(encoder, TransformersEncoder)
     if encoder.shuffles_patches:
         raise FlatshotError("its patches were masked at random")
+    if then.kind == "image" and not _only_standardises(then):
+        raise FlatshotError("its image processor was not followed")
     if then.kind == "image" and encoder.run(*then.prepare(*then.probes(1))).last_hidden_state.ndim == 3:
         if not encoder.has_class_token:
             raise FlatshotError("it was pooled at a class token that it lacks")
@@ -86,6 +88,15 @@ def _pooling(today: Backbone, then: Backbone) -> Pooling:
         return encoder.pooling
     cuts_alike = then.kind == "image" or today.count_tokens([_LONG_TEXT]) == then.count_tokens([_LONG_TEXT])
     return today.encoder.pooling if cuts_alike else encoder.pooling
+
+
+def _only_standardises(backbone: Backbone) -> bool:
+    (pixels,) = backbone.probes()
+    mean, spread = (
+        torch.tensor(backbone.processor.get(key, default)).view(-1, 1, 1)
+        for key, default in (("image_mean", 0.0), ("image_std", 1.0))
+    )
+    return torch.allclose(backbone.colours(pixels), (pixels - mean) / spread, atol=1e-4)
 
 
 def _digest_of_weights(files: Files) -> str:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flatshot.backbones.colours import Colours
 from flatshot.backbones.encoders import Encoder, Kind, Pooling, SentenceEncoder, TransformersEncoder
 from flatshot.backbones.files import find, loading
 from flatshot.backbones.tail import Tail, blocks_of
@@ -54,6 +55,7 @@ class Backbone(nn.Module):
                 read_settings = need("transformers").ImageProcessingMixin.get_image_processor_dict
                 self.processor, _ = read_settings(files.folder / first_module)
                 size = self.processor.get("crop_size") or self.processor.get("size") or _USUAL_SIDE
+                self.colours = Colours(files.folder / first_module)
                 self.side = side or (min(size.values()) if isinstance(size, dict) else size)
             self.requires_grad_(False).eval()
             if isinstance(self.encoder, TransformersEncoder):
@@ -100,11 +102,7 @@ class Backbone(nn.Module):
             return x, mask
         if x.shape[2:] != (self.side, self.side):
             x = F.interpolate(x, (self.side, self.side), mode="bicubic")
-        mean, spread = (
-            x.new_tensor(self.processor.get(key, default)).view(-1, 1, 1)
-            for key, default in (("image_mean", 0.0), ("image_std", 1.0))
-        )
-        return (x.expand(-1, 3, -1, -1) - mean) / spread, None
+        return self.colours(x), None
 
     def probes(self, count: int = 2) -> tuple[Tensor, ...]:
         """One or two fixed inputs, on which two ways to the same features are compared."""
