@@ -21,8 +21,8 @@ def advance(network: Network, forward: Callable[..., Any], support: Examples, co
     live = set(live_norms(network))
     if network.is_stock and not live:
         return
-    if support.mask is not None:
-        support = take(support, support.mask)
+    if support.mask is not None and len((support := take(support, support.mask)).y) == 1:
+        return  # Ordinary batch norm would refuse it.
     if network.is_stock:
         support = take(support, slice(None, None, -(-len(support.y) // _EXAMPLES_FOR_STATISTICS)))
     with ExitStack() as stack:
