@@ -71,6 +71,17 @@ def test_state_advances_once_an_outer_step_as_in_ordinary_training(name, path):
     assert (body.body[1].calls, float(body.body[1].total)) == (2, pytest.approx(0.2))
 
 
+def test_a_predictor_stays_as_it_is_while_its_learners_layers_change():
+    model, episodes = Net(linear(), Counting(), nn.Tanh()).double(), episodes_of(vectors, 1)
+    learner = fs.Learner(model, ONE_STEP, engine=fs.Engine("plain"))
+    predictor = learner.adapt(episodes.support_x[0], episodes.support_y[0])
+    before = predictor.predict_proba(episodes.query_x[0])
+    learner.step(episodes)
+    model.head = nn.Identity()
+    np.testing.assert_array_equal(predictor.predict_proba(episodes.query_x[0]), before)
+    assert model.body[1].calls == 1 and isinstance(model.head, nn.Identity)
+
+
 def test_stored_statistics_follow_training_unless_they_are_in_use_or_the_step_fails():
     def trained(norm, spoilt=False):
         model = nn.Sequential(nn.BatchNorm1d(WIDTH, momentum=1.0), nn.Linear(WIDTH, WAYS)).double()

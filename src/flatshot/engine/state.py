@@ -1,7 +1,8 @@
 """Advances what layers keep between steps: spectral norm's vectors, stored statistics, a codebook, a counter."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +39,29 @@ def live_norms(network: Network) -> Sequence[nn.Module]:
     frozen = {id(network.tensors[name]) for name in network.frozen_norms if name in network.tensors}
     norms = [layer for layer in network.layers if is_tracking_norm(layer) and id(layer.running_mean) not in frozen]
     return [] if network.norm == "running" else norms
+
+
+class Snapshot:
+    """A module's layers with their attributes as they are now. Parameters and buffers are not copied."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._states = [
+            (layer, {name: _kept(value) for name, value in vars(layer).items()}) for layer in module.modules()
+        ]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer, state in self._states:
+                stack.callback(object.__setattr__, layer, "__dict__", layer.__dict__)
+                layer.__dict__ = state
+            yield
+
+
+def _kept(value: Any) -> Any:
+    if type(value) is Tensor:
+        return value.detach().clone()
+    return copy.copy(value) if isinstance(value, dict | list) else value
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from flatshot.engine import Batch, Engine, Loss, Network, Task
 from flatshot.engine.norms import Moments, Statistics
 from flatshot.engine.precision import arithmetic
+from flatshot.engine.state import Snapshot
 from flatshot.engine.workload import Job
 from flatshot.episodes import Episodes, Nested, map_tensors
 from flatshot.errors import FlatshotError
@@ -42,6 +43,8 @@ class Adapted:
     weights: dict[str, Tensor]
     support: dict[str, Tensor]
     """Each batch norm's statistics and, for a method that compares them, the examples' features and classes."""
+    snapshot: Snapshot
+    """Of the assembly, whose layers may train on."""
 
     def __call__(self, x: Nested) -> Tensor:
         support = self.support
@@ -59,10 +62,11 @@ class Adapted:
 
     @torch.no_grad()
     def run(self, x: Nested, statistics: Statistics) -> Outputs:
-        network = Network(self.assembly, Loss(), self.norm, training=False, frozen_norms=self.assembly.frozen_norms)
         key = torch.zeros((), dtype=torch.int64)
-        with _ONE_AT_A_TIME, arithmetic("full", self.device), network.using(self.weights, statistics, key):
-            outputs: Outputs = self.assembly(map_tensors(torch.clone, x), None)
+        with _ONE_AT_A_TIME, self.snapshot.restored(), arithmetic("full", self.device):
+            network = Network(self.assembly, Loss(), self.norm, training=False, frozen_norms=self.assembly.frozen_norms)
+            with network.using(self.weights, statistics, key):
+                outputs: Outputs = self.assembly(map_tensors(torch.clone, x), None)
         return outputs
 
 
@@ -83,7 +87,9 @@ def adapt_to(learner: "Learner", method: Method, x: Nested, y: Tensor, predict_w
     weights = {name: tensor.detach().clone() for name, tensor in weights.items()}
 
     prediction = problem.prediction if predict_with == "head" else Prediction("co-learner")
-    adapted, statistics = Adapted(twin.assembly, norm, prediction, weights, {}), Statistics(norm, None)
+    with _ONE_AT_A_TIME:
+        adapted = Adapted(twin.assembly, norm, prediction, weights, {}, Snapshot(twin.assembly))
+    statistics = Statistics(norm, None)
     features = adapted.run(x, statistics).features
     support = {f"norm{number:05}": torch.stack(moments) for number, moments in enumerate(statistics.measured)}
     if method.is_metric and features is not None:
@@ -121,11 +127,12 @@ def inspected(learner: "Learner", x: Nested, y: Tensor) -> "Learner":
 
 def output_shape(learner: "Learner", x: Nested) -> list[int]:
     """Of the model's outputs for one input."""
-    untouched = Adapted(learner.assembly, learner.norm, Prediction(), tensors_of(learner), {})
     with _ONE_AT_A_TIME, learner.assembly.bare():
-        return list(
-            untouched.run(map_tensors(lambda each: each[:2], x), Statistics(learner.norm, None)).prediction.shape[1:]
+        untouched = Adapted(
+            learner.assembly, learner.norm, Prediction(), tensors_of(learner), {}, Snapshot(learner.assembly)
         )
+    two = map_tensors(lambda each: each[:2], x)
+    return list(untouched.run(two, Statistics(learner.norm, None)).prediction.shape[1:])
 
 
 def tensors_of(learner: "Learner") -> dict[str, Tensor]:
