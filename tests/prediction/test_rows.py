@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from datetime import date
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 import flatshot as fs
 from flatshot.cli import main
+from flatshot.prediction.readers import reader_for
 
 STYLES = {"German": (";", ",", ".", "%d.%m.%Y"), "British": (",", ".", ",", "%d/%m/%y")}
 STYLES |= {"American": ("\t", ".", ",", "%m/%d/%Y")}
@@ -255,3 +257,66 @@ def test_blank_text_gets_no_label(train, command):
     answers = command("predict", "run", "--support", "said.csv", "new.csv", "--out", "out.csv")
     assert [row["prediction"] for row in answers] == ["refund", None, "card"]
     assert Path("out.csv").read_text(encoding="utf-8-sig").splitlines()[2] == "," * 8
+
+
+def reader_of(path, cells):
+    """What reads the column `x`, after training on these cells."""
+    frame = pd.DataFrame({"kind": np.arange(60) // 10, "x": [cells[row % len(cells)] for row in range(60)]})
+    inputs = fs.datasets.load(saved(frame, path), target="kind", ways=2).train.origin.inputs
+    return reader_for(json.loads(json.dumps(inputs)), torch.float32)
+
+
+def saved(frame, path):
+    if path and path.endswith(".xlsx"):
+        frame.to_excel(path, index=False)
+    elif path:
+        frame.to_csv(path, index=False, sep="\t" if path.endswith(".tsv") else ",")
+    return path or frame
+
+
+def values_of(reader, path, cells):
+    return reader.gather(saved(pd.DataFrame({"x": cells, "note": "-x"}), path)).values[:, 0].tolist()
+
+
+SIGNED, FRACTIONS = ["1%", "7%", "12%", "0%", "100%"], [0.01, 0.07, 0.12, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("trained_from", "training", "given_as", "cells", "values"),
+    [
+        ("a.csv", SIGNED, "b.xlsx", FRACTIONS, [1, 7, 12, 0, 100]),
+        ("a.xlsx", FRACTIONS, "b.csv", SIGNED, FRACTIONS),
+        ("a.csv", SIGNED, None, [0.12, 12, "12 %"], [12, 12, 12]),
+        ("a.csv", SIGNED, "b.xlsx", [12], [12]),
+        ("a.csv", [1, 7, 100], "b.csv", SIGNED, [1, 7, 12, 0, 100]),
+        ("a.csv", [2.5, 3.5, 6], "b.csv", ["4%"], [4]),
+        ("a.csv", ["12%", "15%", 0.2], "b.csv", [0.2], [20]),
+        (None, [1000, 4400], "b.csv", ["4,500"], [4500]),
+        (None, [True, False], "b.csv", [1, 0, 1.0, "WAHR", "FALSCH"], [1, 0, 1, 1, 0]),
+        (None, [1, 0], None, [True, False], [1, 0]),
+        ("a.csv", ["-$12.50", "$3.00"], "b.csv", ["-$1,200.50", "1\u2019234.5"], [-1200.5, 1234.5]),
+        (None, pd.to_timedelta([1, 2], unit="D"), "b.csv", pd.to_timedelta([36, -6], unit="h"), [1.5, -0.25]),
+    ],
+)
+def test_a_number_keeps_its_scale_from_one_form_to_another(trained_from, training, given_as, cells, values):
+    assert values_of(reader_of(trained_from, training), given_as, cells) == values
+
+
+@pytest.mark.parametrize(
+    ("training", "cell", "message"),
+    [
+        (SIGNED, 1, "write it as 1% or 100%"),
+        ([0.2, 0.9], "0.5%", "write it as 0.5 or 0.005"),
+        ([1000, 8000], "4.500", "write it as 4500 or 4.5000"),
+    ],
+)
+def test_a_number_of_doubtful_scale_is_refused(training, cell, message):
+    with pytest.raises(fs.FlatshotError, match=message):
+        values_of(reader_of(None, training), "b.tsv", [cell])
+
+
+def test_thousands_points_are_not_taken_for_decimals_in_training():
+    with pytest.raises(fs.FlatshotError, match=r"write it as 4500 or 4\.5000"):
+        reader_of("a.tsv", ["4.500", "3.251", "800"])
+    for cells in (["4.500", "800.000", "0"], ["4.125", "800"]):
+        assert values_of(reader_of("a.tsv", cells), "b.tsv", cells) == list(map(float, cells))

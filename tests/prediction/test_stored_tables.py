@@ -70,3 +70,17 @@ def test_a_predictor_refuses_what_its_run_did_not_record(cell, message):
         fs.load_predictor("visits-predictor").predict(
             {"day": "2024-02-01", "dose": 1, "pain": "Mild", "ward": 77} | cell
         )
+
+
+def test_a_file_with_commas_is_not_taken_to_have_decimal_points():
+    reader = fs.load_predictor("visits-predictor").reader
+
+    def doses(*cells):
+        rows = [{"day": "2024-02-01", "dose": cell, "pain": "Mild", "ward": 77} for cell in cells]
+        pd.DataFrame(rows).to_csv("new.csv", index=False)
+        return reader.gather("new.csv").values[:, 1].tolist()
+
+    assert doses("4.500", "12,5") == [4500, 12.5]
+    assert doses("4.500", "12.5") == [4.5, 12.5]
+    with pytest.raises(fs.FlatshotError, match=r"4500 or 4\.5000"):
+        doses("4.500")

@@ -31,6 +31,10 @@ _NUMBER_BY_MARK = {
 _PLAIN_DECIMAL = re.compile(r"-?(0\.\d+|\d+\.(\d\d?|\d{4,}))")
 _AS_PLAIN = {mark: str.maketrans(mark, ".", f"{other} '") for mark, other in (".,", ",.")}
 _CURRENCIES_AND_PERCENT = "$€£¥% "
+_AS_TYPED = str.maketrans("−\u2019", "-'")
+_CURRENCY_AFTER_SIGN = re.compile(r"(?<=^[+-]) ?[$€£¥] ?")
+_DURATION = re.compile(r"-?\d{1,5} days?,? \+?\d\d?:\d\d:\d\d(\.\d+)?")
+_TRUTHS = {"true": 1, "false": 0, "wahr": 1, "falsch": 0}
 _WHOLE = re.compile(r"(-?\d+)[.,]0")
 _CODE = re.compile(r"[+-]?(?=\.?\d)\d*(\.\d*|,(?!\d{3}$)\d+)?(e[+-]?\d{1,3})?")
 
@@ -68,6 +72,8 @@ def folded(text: str) -> str:
 def as_retyped(name: str) -> str:
     """What is left of a name once pandas or a spreadsheet has guessed its type: 1234 of 01234, and nothing of NA."""
     name = folded(name)
+    if name in _TRUTHS:
+        return str(_TRUTHS[name])
     if _CODE.fullmatch(name):
         return "/".join(map(str, Decimal(name.replace(",", ".")).as_integer_ratio())).removesuffix("/1")
     return "" if _EMPTIED_BY_PANDAS.fullmatch(name) else name.removesuffix(" 00:00:00")
@@ -79,12 +85,24 @@ def number_by_mark(cell: Cell) -> dict[str, float]:
         return dict.fromkeys(".,", cell)
     if _PLAIN_DECIMAL.fullmatch(cell):  # Most cells are, and this is faster.
         return {".": float(cell)}
-    text = unicodedata.normalize("NFKC", cell).replace("−", "-").strip(_CURRENCIES_AND_PERCENT)
+    if _DURATION.fullmatch(cell):
+        return dict.fromkeys(".,", need("pandas").Timedelta(cell).total_seconds() / _SECONDS_A_DAY)
+    text = unicodedata.normalize("NFKC", cell).translate(_AS_TYPED).strip(_CURRENCIES_AND_PERCENT)
+    text = _CURRENCY_AFTER_SIGN.sub("", text)
     return {
         mark: float(text.translate(_AS_PLAIN[mark]))
         for mark, pattern in _NUMBER_BY_MARK.items()
         if pattern.fullmatch(text)
     }
+
+
+def truth_by_mark(cell: Cell) -> dict[str, float]:
+    """True and false as 1 and 0, for a column that is known to hold numbers."""
+    return dict.fromkeys(".,", _TRUTHS[name]) if (name := str(cell).lower()) in _TRUTHS else {}
+
+
+def is_percentage(cell: Cell) -> bool:
+    return isinstance(cell, str) and "%" in cell
 
 
 def marks_shown(cells: Iterable[Cell]) -> set[str]:

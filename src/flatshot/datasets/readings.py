@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Self
 
 import torch
@@ -19,13 +20,19 @@ from flatshot.datasets.cells import (
     filled,
     folded,
     is_gap,
+    is_percentage,
     looks_like_date,
+    marks_shown,
     number_by_mark,
+    truth_by_mark,
 )
 from flatshot.datasets.table_files import Table
 
 _HEADROOM = 10
 """A number with a thousands mark is believed up to this many times the largest in training."""
+_CLEARLY_NEARER = 4
+_MOST_AS_FRACTION = 10
+"""A column with larger numbers counts percentages as 12, and not as 0.12."""
 _SPREADSHEET_DAYS = (10_000, 80_000)
 """From 1927 to 2119. A spreadsheet writes such a count for a date that has lost its format."""
 _ISO_ADVICE = "write dates as 2024-01-31"
@@ -41,70 +48,124 @@ class Quantities(ABC):
         values = {}
         for cell in filled(table.columns[column]):
             try:
-                values[cell] = self.value(cell, table.delimiter)
+                values[cell] = self.value(cell, table, column)
             except _Unreadable as problem:
                 raise table.refuse(column, cell, f"{problem}{advice}") from None
         return torch.tensor([values.get(cell, math.nan) for cell in table.columns[column]], dtype=torch.float64)
 
     @abstractmethod
-    def value(self, cell: Cell, delimiter: str | None) -> float: ...
+    def value(self, cell: Cell, table: Table, column: str) -> float: ...
 
 
 @dataclass(frozen=True)
 class Numbers(Quantities):
-    """The fields settle cells like `4.500` and `4,500`, which are the only numbers that can be read two ways."""
+    """The fields settle the numbers that can be read two ways: `4.500`, `4,500`, and `12%` against 12 or 0.12."""
 
     mark: str | None = None
     """The decimal mark, if the training table showed one."""
     delimiter: str | None = None
     """The training file's."""
     largest: float | None = None
+    smallest: float | None = None
+    """In size, and not counting zero."""
+    has_percent_signs: bool = False
+    """If so, 12% is 12."""
 
     @classmethod
     def fit(cls, table: Table, column: str, rows: Tensor | None, advice: str) -> Self:
-        """The mark is the one that the column's other numbers use, or else the table's."""
-        shown = table.decimal_marks[column], set[str]().union(*table.decimal_marks.values())
-        mark = next((min(marks) for marks in shown if len(marks) == 1), None)
         by_mark = {cell: number_by_mark(cell) for cell in filled(table.columns[column])}
         doubtful = {cell: values for cell, values in by_mark.items() if len(set(values.values())) > 1}
-        if doubtful and mark is None:
-            for cell, values in doubtful.items():
-                if "," in str(cell) or table.delimiter == ";":
-                    raise table.refuse(column, cell, _either_mark(*sorted(values.values(), key=abs)))
-            mark = "."
+        mark = _fit_mark(table, column, doubtful)
+        signed = any(map(is_percentage, by_mark))
         sizes = cls(mark, table.delimiter).read(table, column, advice).nan_to_num().abs()
+        if signed:
+            sizes *= torch.tensor(list(map(is_percentage, table.columns[column])))
+        sizes = sizes if rows is None else sizes[rows]
         # The training table itself must stay readable, whatever its held-out rows hold.
-        as_read = [abs(values[mark or "."]) for values in doubtful.values()]
-        return cls(mark, table.delimiter, max([float((sizes if rows is None else sizes[rows]).max()), *as_read]))
+        largest = max([float(sizes.max()), *(abs(values[mark or "."]) for values in doubtful.values())])
+        return cls(mark, table.delimiter, largest, float(sizes[sizes > 0].min()) if sizes.any() else None, signed)
 
-    def value(self, cell: Cell, delimiter: str | None) -> float:
-        values = set((by_mark := number_by_mark(cell)).values())
+    def value(self, cell: Cell, table: Table, column: str) -> float:
+        values = set((by_mark := number_by_mark(cell) or truth_by_mark(cell)).values())
         if not values or not all(map(math.isfinite, values)):
             raise _Unreadable("is not a finite number; correct or empty the cell")
-        if len(values) == 1:
-            return values.pop()
-        small, large = sorted(values, key=abs)
-        if (value := self._settle(by_mark, small, large, delimiter)) is None:
-            raise _Unreadable(_either_mark(small, large))
-        return value
+        value = values.pop() if len(values) == 1 else self._settle(by_mark, table, column)
+        if value is None:
+            raise _Unreadable(_either_mark(by_mark))
+        return self._rescaled(value, table) if value and is_percentage(cell) != self.has_percent_signs else value
 
-    def _settle(self, by_mark: dict[str, float], small: float, large: float, delimiter: str | None) -> float | None:
-        customary = by_mark["," if delimiter == ";" else "."]
-        is_too_large = self.largest is not None and abs(large) > _HEADROOM * self.largest
+    def _settle(self, by_mark: dict[str, float], table: Table, column: str) -> float | None:
+        small, large = sorted(by_mark.values(), key=abs)
+        customary = by_mark["," if table.delimiter == ";" else "."]
         if self.mark is None:
+            fits_only_as_thousands = self._nearer(small, large) == large and not self._is_too_large(large)
             if customary == large:
-                return large if abs(large) <= (self.largest or 0) else None
+                return large if abs(large) <= (self.largest or 0) or fits_only_as_thousands else None
+            if table.delimiter:
+                return None if fits_only_as_thousands else small
             # Text in a frame has no delimiter to hint at its language.
-            return small if delimiter or is_too_large or self.largest is None else None
+            return small if self._is_too_large(large) or self.largest is None else None
         fitted = by_mark[self.mark]
-        if delimiter in (None, self.delimiter) or customary == fitted:
-            return None if fitted == large and is_too_large else fitted
+        if table.delimiter in (None, self.delimiter) or customary == fitted:
+            return None if fitted == large and self._is_too_large(large) else fitted
         # This file's custom is not the training file's, so only the column's size can decide.
-        return small if is_too_large else None
+        return small if self._is_too_large(large) else None
+
+    def _rescaled(self, value: float, table: Table) -> float:
+        """For a cell that has a percent sign where training had none, or the reverse. Size and custom must agree."""
+        if self.largest is None or self.smallest is None:
+            if self.largest and self.largest < min(_MOST_AS_FRACTION, abs(value) / _CLEARLY_NEARER):
+                raise _Unreadable(_either_scale(value, _shifted(value, -2), ""))
+            return value
+        other = _shifted(value, 2 if self.has_percent_signs else -2)
+        if self.has_percent_signs:  # A workbook shows 0.12 as 12%.
+            customary = other if table.is_workbook and abs(other) <= max(100, 2 * self.largest) else None
+        else:
+            customary = other if self.largest <= 1 else value if self.largest > _MOST_AS_FRACTION else None
+        meant = {each for each in (customary, self._nearer(value, other)) if each is not None}
+        if len(meant) != 1:
+            raise _Unreadable(_either_scale(value, other, "%" * self.has_percent_signs))
+        return meant.pop()
+
+    def _is_too_large(self, value: float) -> bool:
+        return self.largest is not None and abs(value) > _HEADROOM * self.largest
+
+    def _nearer(self, *values: float) -> float | None:
+        """The one of two that is clearly nearer to the sizes in training."""
+        if not (self.smallest and self.largest):
+            return None
+        (near, value), (far, _) = sorted((max(1, self.smallest / abs(x), abs(x) / self.largest), x) for x in values)
+        return value if far >= _CLEARLY_NEARER * near else None
 
 
-def _either_mark(small: float, large: float) -> str:
+def _fit_mark(table: Table, column: str, doubtful: dict[Cell, dict[str, float]]) -> str | None:
+    mark = table.decimal_mark(column)
+    if not doubtful or mark == ",":
+        return mark
+    cells = table.columns[column]
+    # A program that writes 4.500 for 4.5 writes 800.000 for 800.
+    has_bare = any(isinstance(cell, str) and cell.isdigit() and cell.strip("0") for cell in cells)
+    may_be_thousands = has_bare and "." not in marks_shown(cells)
+    for cell, by_mark in doubtful.items():
+        is_unmarked = mark is None and ("," in str(cell) or table.delimiter == ";")
+        if is_unmarked or (may_be_thousands and "." in str(cell) and by_mark[","] % 10 == 0):
+            raise table.refuse(column, cell, _either_mark(by_mark))
+    return "."
+
+
+def _either_mark(by_mark: dict[str, float]) -> str:
+    small, large = sorted(by_mark.values(), key=abs)
     return f"could have a decimal or a thousands mark; write it as {large:.0f} or {small:.4f}"
+
+
+def _either_scale(value: float, other: float, sign: str) -> str:
+    training = "percent signs" if sign else "plain numbers"
+    return f"could mean two things, as training had {training} here; write it as {value:g}{sign} or {other:g}{sign}"
+
+
+def _shifted(value: float, places: int) -> float:
+    """Exactly, since 100 × 0.07 is not 7."""
+    return float(Decimal(str(value)).scaleb(places))
 
 
 @dataclass(frozen=True)
@@ -128,7 +189,7 @@ class Dates(Quantities):
         best = [order for order, count in fitting.items() if count == max(fitting.values())]
         return cls(best[0] if len(best) == 1 else None)
 
-    def value(self, cell: Cell, delimiter: str | None) -> float:
+    def value(self, cell: Cell, table: Table, column: str) -> float:
         counts = set(number_by_mark(cell).values())
         if len(counts) == 1 and _SPREADSHEET_DAYS[0] <= min(counts) < _SPREADSHEET_DAYS[1]:
             return min(counts)
@@ -149,10 +210,19 @@ class Dates(Quantities):
 
 @dataclass(frozen=True)
 class NumbersOrDates(Numbers):
-    """For a run that did not record which of the two a column holds."""
+    """For a run that recorded neither which of the two a column holds, nor its decimal mark."""
 
-    def value(self, cell: Cell, delimiter: str | None) -> float:
-        return Dates().value(cell, delimiter) if looks_like_date(cell) else super().value(cell, delimiter)
+    def value(self, cell: Cell, table: Table, column: str) -> float:
+        return (Dates() if looks_like_date(cell) else super()).value(cell, table, column)
+
+    def _settle(self, by_mark: dict[str, float], table: Table, column: str) -> float | None:
+        small, large = sorted(by_mark.values(), key=abs)
+        # Such a run was trained to go by the table's other numbers, and has little else to go by.
+        if mark := table.decimal_mark(column):
+            return None if by_mark[mark] == large and self._is_too_large(large) else by_mark[mark]
+        may_be_thousands = self.largest and not self._is_too_large(large) and table.delimiter != ";"
+        value = super()._settle(by_mark, table, column)
+        return None if value == small and may_be_thousands else value
 
 
 def holds_quantities(table: Table, column: str) -> bool:

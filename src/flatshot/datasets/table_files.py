@@ -8,9 +8,9 @@ import tempfile
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,7 @@ class Table:
     rows: Sequence[int]
     """Each row's number, as a spreadsheet shows it. Parquet and data frames count from 1."""
     delimiter: str | None = None
+    is_workbook: bool = False
 
     def find(self, name: str) -> str:
         """The column that `name` means."""
@@ -48,10 +49,15 @@ class Table:
     def refuse(self, column: str, cell: Cell, problem: str) -> FlatshotError:
         return FlatshotError(f"{self.locate(column, cell)} {problem}")
 
+    def decimal_mark(self, column: str) -> str | None:
+        """The one that the column's cells leave no doubt of, or else the table's."""
+        if len(marks := marks_shown(self.columns[column])) != 1:
+            marks = self._marks
+        return min(marks) if len(marks) == 1 else None
+
     @cached_property
-    def decimal_marks(self) -> dict[str, set[str]]:
-        """Those that each column's cells leave no doubt of."""
-        return {name: marks_shown(cells) for name, cells in self.columns.items()}
+    def _marks(self) -> set[str]:
+        return marks_shown(chain(*self.columns.values()))
 
 
 def column_key(name: str) -> str:
@@ -126,7 +132,7 @@ def _read_workbook(path: Path, needed: Sequence[str]) -> Table:
     if len(fitting) > 1:
         raise FlatshotError(f"{path} has these columns in the sheets {_some(fitting)}; keep only the one to use")
     name = fitting[0] if fitting else max(grids, key=lambda name: len(grids[name]))
-    return _from_grid(f"{path}, sheet {name!r}", grids[name], needed)
+    return replace(_from_grid(f"{path}, sheet {name!r}", grids[name], needed), is_workbook=True)
 
 
 def _read_parquet(path: Path) -> Table:
