@@ -320,3 +320,32 @@ def test_thousands_points_are_not_taken_for_decimals_in_training():
         reader_of("a.tsv", ["4.500", "3.251", "800"])
     for cells in (["4.500", "800.000", "0"], ["4.125", "800"]):
         assert values_of(reader_of("a.tsv", cells), "b.tsv", cells) == list(map(float, cells))
+
+
+@pytest.mark.parametrize(
+    ("cell", "day"),
+    [
+        ("Jan 13 2024", "2024-01-13"),
+        ("13JAN2024", "2024-01-13"),
+        ("13/Jan/24", "2024-01-13"),
+        ("1st Feb. 2024", "2024-02-01"),
+        ("Saturday, January 13, 2024 6:00 PM", "2024-01-13 18:00"),
+        ("Sat, 13 Jan 2024 18:00:00 GMT", "2024-01-13 18:00"),
+        ("2. März 2024, 18:00 Uhr", "2024-03-02 18:00"),
+        ("2 Okt 2024", "2024-10-02"),
+        ("2. 1. 2024", "2024-01-02"),
+        ("May 2024", "2024-05-01"),
+        ("05/2024", "2024-05-01"),
+        ("02-Feb-70", "1970-02-02"),
+    ],
+)
+def test_a_date_is_no_category_however_it_is_spelled(cell, day):
+    expected = (pd.Timestamp(day) - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)
+    assert values_of(reader_of(None, [cell, "2000-01-01"]), None, [cell]) == [expected]
+
+
+def test_a_year_of_two_digits_takes_its_century_from_training():
+    born = reader_of(None, ["13/01/1925", "13/01/1960"])
+    assert values_of(born, None, ["13/01/45", "13-Jan-30"]) == values_of(born, None, ["1945-01-13", "1930-01-13"])
+    with pytest.raises(fs.FlatshotError, match="either century"):
+        reader_of(None, ["13/01/45", "14/01/85"])

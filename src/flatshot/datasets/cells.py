@@ -18,6 +18,27 @@ _EMPTIED_BY_PANDAS = re.compile(r"|#?n/?a|<na>|-?nan|null|none", re.IGNORECASE)
 _GAP = re.compile(rf"{_EMPTIED_BY_PANDAS.pattern}|nat|[-–—?.]|#[a-z/0]+[!?]?", re.IGNORECASE)
 _PLAIN_DATE = re.compile(r"\d{4}-\d\d$|\d\d?[ -][a-z]{3,9}[ -]\d\d|[a-z]{3,9} \d\d?, \d{4}", re.IGNORECASE)
 _DATE = re.compile(rf"\d{{1,4}}([-/.])\d\d?\1\d{{1,4}}(?![.\d])|{_PLAIN_DATE.pattern}", re.IGNORECASE)
+_MONTHS = {
+    name: number
+    for names in (
+        "january february march april may june july august september october november december",
+        "januar februar märz april mai juni juli august september oktober november dezember",
+    )
+    for number, month in enumerate(names.split(), 1)
+    for name in (month, month[:3])
+} | {"sept": 9, "mrz": 3}
+_MONTH, _DAY = rf"(?P<month>{'|'.join(_MONTHS)})\.?", r"(?P<day>\d\d?)(st|nd|rd|th|\.)?"
+_WEEKDAY, _YEAR = r"((mo|tu|we|th|fr|sa|su|di|mi|do|so)[a-z]*\.?,? )?", r"(?P<year>\d{4}|\d\d)(?![\d:])(?P<clock>.*)"
+_MONTH_KNOWN = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        rf"{_WEEKDAY}{_DAY}[ /-]?{_MONTH},?[ /-]?{_YEAR}",
+        rf"{_WEEKDAY}{_MONTH}[ /-]{_DAY},?[ /-]{_YEAR}",
+        rf"{_WEEKDAY}(?P<day>\d\d?)\. (?P<month>\d\d?)\. {_YEAR}",
+        rf"{_MONTH}[ -](?P<year>\d{{4}})",
+        r"(?P<month>0[1-9]|1[0-2])/(?P<year>(19|20)\d\d)",
+    )
+]
 _YEAR_FIRST = re.compile(r"(\d{4})([-/.]|(?=\d{4}))(\d\d?)\2(\d\d?)(?!\d)(.*)")
 YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)(.*)")
 _DAYS_BEFORE_1970, _SECONDS_A_DAY = 25_569, 86_400
@@ -113,21 +134,39 @@ def marks_shown(cells: Iterable[Cell]) -> set[str]:
 
 
 def looks_like_date(cell: Cell) -> bool:
-    return isinstance(cell, str) and bool(_DATE.match(cell)) and not number_by_mark(cell)
+    return isinstance(cell, str) and not number_by_mark(cell) and bool(_DATE.match(cell) or _parts_of(cell))
 
 
-def days_by_order(text: str) -> dict[str, float]:
-    """Days since 1899-12-30 under each order, such as `d/m` or `m.d`, that gives a date. `""` needs no order."""
+def _parts_of(text: str) -> dict[str, str] | None:
+    """Of a date that leaves no doubt which part is its month."""
+    return next((found.groupdict() for pattern in _MONTH_KNOWN if (found := pattern.fullmatch(text))), None)
+
+
+def year_of(text: str) -> str:
+    """A date's year as it is written, with two digits or four."""
     if found := YEAR_LAST.fullmatch(text):
-        first, separator, second, year, clock = found.groups()
-        if len(year) == 2:
-            year = f"{19 if year >= '69' else 20}{year}"  # As POSIX has it.
+        return found[4]
+    return parts["year"] if (parts := _parts_of(text)) else text[:4] if _DATE.match(text) and text[:4].isdigit() else ""
+
+
+def days_by_order(text: str, century: str = "") -> dict[str, float]:
+    """Days since 1899-12-30 under each order, such as `d/m` or `m.d`, that gives a date. `""` needs no order.
+
+    `century` goes before a year of two digits.
+    """
+    if len(year := year_of(text)) == 2:
+        year = (century or "20") + year
+    if found := YEAR_LAST.fullmatch(text):
+        first, separator, second, _, clock = found.groups()
         days = {
             f"d{separator}m": _days_of_parts(year, second, first, clock),
             f"m{separator}d": _days_of_parts(year, first, second, clock),
         }
     elif found := _YEAR_FIRST.fullmatch(text):
         days = {"": _days_of_parts(*found.group(1, 3, 4, 5))}
+    elif parts := _parts_of(text):
+        month = str(_MONTHS.get(parts["month"].lower(), parts["month"]))
+        days = {"": _days_of_parts(year, month, parts.get("day", "1"), parts.get("clock", ""))}
     else:
         days = {"": _days(text) if _PLAIN_DATE.match(text) else None}
     return {order: count for order, count in days.items() if count is not None}
@@ -136,7 +175,7 @@ def days_by_order(text: str) -> dict[str, float]:
 def _days_of_parts(year: str, month: str, day: str, clock: str) -> float | None:
     try:
         # pandas would swap a day and a month that do not fit.
-        return _days(date(int(year), int(month), int(day)).isoformat() + clock)
+        return _days(date(int(year), int(month), int(day)).isoformat() + clock.removesuffix(" Uhr"))
     except ValueError:
         return None
 

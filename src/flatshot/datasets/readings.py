@@ -25,6 +25,7 @@ from flatshot.datasets.cells import (
     marks_shown,
     number_by_mark,
     truth_by_mark,
+    year_of,
 )
 from flatshot.datasets.table_files import Table
 
@@ -35,6 +36,8 @@ _MOST_AS_FRACTION = 10
 """A column with larger numbers counts percentages as 12, and not as 0.12."""
 _SPREADSHEET_DAYS = (10_000, 80_000)
 """From 1927 to 2119. A spreadsheet writes such a count for a date that has lost its format."""
+_USUAL_YEARS, _YEARS_NEARER = (1989, 2019), 30
+"""With nothing else to go by, years of two digits run from 1969, as POSIX has it, to 2039."""
 _ISO_ADVICE = "write dates as 2024-01-31"
 
 
@@ -174,26 +177,39 @@ class Dates(Quantities):
 
     order: str | None = None
     """Such as `d/m` or `m-d`, if the training table's dates end in their year and showed it."""
+    first_year: int | None = None
+    last_year: int | None = None
+    """Of the training table's years that have four digits. They give the century of one that has two."""
 
     @classmethod
     def fit(cls, table: Table, column: str) -> Self:
-        found = [parts for cell in filled(table.columns[column]) if (parts := YEAR_LAST.fullmatch(str(cell)))]
+        texts = list(map(str, filled(table.columns[column])))
+        found = [parts for text in texts if (parts := YEAR_LAST.fullmatch(text))]
         short = [parts for parts in found if len(parts[4]) == 2]
         firsts, years = ({int(parts[place]) for parts in short} for place in (1, 4))
         if len(firsts) < len(years) > 2 and years <= set(range(1, 32)):
             raise table.refuse(column, short[0].string, f"could have the year first or last; {_ISO_ADVICE}")
-        if years & set(range(50, 69)) and max(years) > 68:
-            latest = max(short, key=lambda parts: (int(parts[4]) - 69) % 100)
-            raise table.refuse(column, latest.string, f"could be of either century; {_ISO_ADVICE}")
         fitting = Counter(order for parts in found for order in days_by_order(parts.string))
         best = [order for order, count in fitting.items() if count == max(fitting.values())]
-        return cls(best[0] if len(best) == 1 else None)
+        full = [int(year) for year in map(year_of, texts) if len(year) == 4]
+        return cls(best[0] if len(best) == 1 else None, min(full, default=None), max(full, default=None))
+
+    def _century(self, year: str) -> str:
+        if len(year) != 2:
+            return ""
+        first, last = (self.first_year, self.last_year) if self.first_year and self.last_year else _USUAL_YEARS
+        (near, century), (far, _) = sorted(
+            (max(0, first - int(each + year), int(each + year) - last), each) for each in ("19", "20")
+        )
+        if not (near == 0 < far or far - near >= _YEARS_NEARER):
+            raise _Unreadable(f"could be of either century; {_ISO_ADVICE}")
+        return century
 
     def value(self, cell: Cell, table: Table, column: str) -> float:
         counts = set(number_by_mark(cell).values())
         if len(counts) == 1 and _SPREADSHEET_DAYS[0] <= min(counts) < _SPREADSHEET_DAYS[1]:
             return min(counts)
-        by_order = days_by_order(str(cell))
+        by_order = days_by_order(str(cell), self._century(year_of(str(cell))))
         if self.order in by_order:
             return by_order[self.order]
         if not by_order:
