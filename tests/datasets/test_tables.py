@@ -3,8 +3,10 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 import torch
+from pyarrow import parquet
 
 import flatshot as fs
 from flatshot import FlatshotError
@@ -338,3 +340,9 @@ def test_extras_are_imported_only_when_used():
         "import sys, flatshot.experiments.train; sys.exit(len({'pandas', 'duckdb', 'transformers'} & {*sys.modules}))"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_long_codes_in_parquet_keep_their_digits_beside_a_gap(tmp_path):
+    codes = [2**60 + 1, None, 2**60 + 2]
+    parquet.write_table(pyarrow.table({"code": codes}), tmp_path / "codes.parquet")
+    assert table_files.read_table(tmp_path / "codes.parquet", ["code"]).columns["code"] == [codes[0], "", codes[2]]

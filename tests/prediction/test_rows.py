@@ -349,3 +349,24 @@ def test_a_year_of_two_digits_takes_its_century_from_training():
     assert values_of(born, None, ["13/01/45", "13-Jan-30"]) == values_of(born, None, ["1945-01-13", "1930-01-13"])
     with pytest.raises(fs.FlatshotError, match="either century"):
         reader_of(None, ["13/01/45", "14/01/85"])
+
+
+def test_rows_are_the_same_as_columns_as_a_series_and_under_any_index(trained):
+    predictor, frame = trained["frame"][1], pd.DataFrame([ROW, ROW | {"dose": 2000}])
+    expected, indexed = predictor.predict(frame), frame.set_index(["day", "dose"])
+    for form in (frame.to_dict("list"), indexed.assign(dose=[4500, 2000]), indexed.assign(day=ROW["day"])):
+        np.testing.assert_allclose(predictor.predict(form), expected)
+    assert predictor.predict(frame.iloc[1]) == pytest.approx(expected[1:])
+    with pytest.raises(fs.FlatshotError, match="several values for 'pain'"):
+        predictor.predict(ROW | {"pain": ["Mild", "Severe"]})
+
+
+def test_a_table_of_texts_is_not_taken_for_one_text():
+    said = pd.DataFrame([(f"{word} {end}", word) for word in "abcdef" for end in "?!."], columns=["say", "intent"])
+    learner = learner_of(said, text="say", target="intent", ways=2)
+    predictor = learner.adapt(said[:6].to_dict("list"))
+    assert predictor.classes == ["a", "b"]
+    said[:2].to_csv("new.txt", sep="\t", index=False)
+    for form in ("new.txt", {"say": ["a ?", "a !"]}):
+        assert predictor.reader.gather(form).values == ["a ?", "a !"]
+    assert predictor.reader.gather(said.iloc[0]).values == ["a ?"]

@@ -141,16 +141,21 @@ def _read_parquet(path: Path) -> Table:
 
     with parquet.ParquetFile(path) as file:
         _require_size(str(path), file.metadata.num_rows * file.metadata.num_columns)
-        return _from_frame(file.read().to_pandas(), str(path))
+        # A gap would otherwise turn its column's long codes into floats, which lose digits.
+        return _from_frame(file.read().to_pandas(integer_object_nulls=True), str(path))
 
 
 def _as_frame(rows: Any, needed: Sequence[str]) -> Any:
-    rows = [rows] if isinstance(rows, Mapping) else rows
+    pandas = need("pandas")
+    if isinstance(rows, pandas.Series):
+        rows = rows.to_dict() if needed and names_all(needed, rows.index) else rows
+    if isinstance(rows, Mapping) and not all(map(pandas.api.types.is_list_like, rows.values())):
+        rows = [rows]
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
         rows = [_with_keys(row, needed, number) for number, row in enumerate(rows, 1)]
     try:
         # As objects, or one row's gap would turn the others' long codes into floats.
-        return need("pandas").DataFrame(rows, dtype=object)
+        return pandas.DataFrame(dict(rows) if isinstance(rows, Mapping) else rows, dtype=object)
     except (TypeError, ValueError) as error:
         raise FlatshotError(f"expected a table's path, a data frame or a list of dicts: {error}") from None
 
@@ -161,13 +166,17 @@ def _with_keys(row: Mapping[Any, Any], needed: Sequence[str], number: int) -> di
     for name in needed:
         if (key := match_column(name, named)) is None:
             raise FlatshotError(f"row {number} has no column {name!r} (a gap is None); it has {_some(named)}")
-        named[name] = named.pop(key)
+        named[name] = value = named.pop(key)
+        if need("pandas").api.types.is_list_like(value):
+            raise FlatshotError(f"row {number} has several values for {name!r}; give one dict for each row")
     return named
 
 
 def _from_frame(frame: Any, source: str) -> Table:
     _require_size(source, frame.size)
-    frame = frame.reset_index(drop=not any(frame.index.names) or frame.index.names[0] in frame.columns)
+    if any(frame.index.names):
+        new = [place for place, name in enumerate(frame.index.names) if name not in frame.columns]
+        frame = frame.reset_index(new) if new else frame
     columns = [column.astype(object).where(column.notna(), "").tolist() for _, column in frame.items()]
     return _named(source, list(map(str, frame.columns)), columns, range(1, len(frame) + 1))
 
@@ -205,8 +214,12 @@ def _named(
 
 
 def _find_header(grid: list[list[Any]], needed: Sequence[str]) -> int | None:
-    rows = enumerate(map(_as_names, grid[:_LAST_HEADER_ROW]))
-    return next((place for place, names in rows if all(match_column(name, names) for name in needed)), None)
+    return next((place for place, row in enumerate(grid[:_LAST_HEADER_ROW]) if names_all(needed, row)), None)
+
+
+def names_all(needed: Sequence[str], header: Iterable[Any]) -> bool:
+    names = _as_names(header)
+    return all(match_column(name, names) for name in needed)
 
 
 def _as_names(row: Iterable[Any]) -> list[str]:

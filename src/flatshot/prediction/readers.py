@@ -20,7 +20,7 @@ from flatshot.datasets.columns import CategoryFeature, RowEncoder, read_features
 from flatshot.datasets.folders import list_classes, list_images
 from flatshot.datasets.images import read_images
 from flatshot.datasets.readings import in_one_case
-from flatshot.datasets.table_files import TABLE_SUFFIXES, Table, match_column, read_table
+from flatshot.datasets.table_files import TABLE_SUFFIXES, Table, match_column, names_all, read_table
 from flatshot.datasets.table_spec import TableSpec, ValueTarget
 from flatshot.datasets.tables import read_groups, read_times
 from flatshot.datasets.texts import Ngrams, as_texts, read_texts
@@ -234,13 +234,14 @@ class TextReader(RowReader):
         """A string is the text itself, unless it names a table."""
         if isinstance(raw, str) and not _names_a_table(raw):
             raw = [raw]
-        if not _is_flat(raw) or any(isinstance(each, Mapping) for each in raw):
+        is_a_row = hasattr(raw, "keys") and self.spec.text in raw
+        if is_a_row or not _is_flat(raw) or any(isinstance(each, Mapping) for each in raw):
             return super().gather(raw)
         texts = as_texts(raw)
         return Items(texts, texts)
 
     def examples(self, source: Any) -> Items:
-        if isinstance(source, Mapping):
+        if isinstance(source, Mapping) and not names_all([*self._needed, self.spec.target.name], source):
             return self._as_examples(Reader.examples(self, source))
         return super().examples(source)
 
@@ -271,7 +272,7 @@ def _backbone(about: str) -> Backbone:
 
 def _names_a_table(text: str) -> bool:
     is_file = os.path.isfile(text)  # noqa: PTH113 (`Path.is_file` raises on a long text.)
-    return text.lower().endswith(TABLE_SUFFIXES) and (is_file or " " not in text)
+    return (is_file and bool(Path(text).suffix)) or (text.lower().endswith(TABLE_SUFFIXES) and " " not in text)
 
 
 def _is_path(raw: Any) -> bool:
