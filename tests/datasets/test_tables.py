@@ -219,11 +219,15 @@ ROW_NUMBERS = {
     "two files joined": np.arange(600) % 300,
     "by class": np.arange(600) // 30 * 1000 + RANDOM.permuted(np.arange(600).reshape(20, 30) % 30, axis=1).ravel(),
     "sample_id": RANDOM.choice(10**9, 600, replace=False),
+    "patientId": np.arange(600) // 5,
+    "filtered, with a row twice": np.sort(np.random.default_rng(2).choice(800, 599, replace=False))[[0, *range(599)]],
 }
 MEASUREMENTS = {
     "price": RANDOM.choice(10**7, 600, replace=False),
     "age": np.sort(RANDOM.integers(18, 90, 600)),
     "visit number": np.arange(600) % 30,
+    "year": np.arange(1400, 2000),
+    "treatment_id": np.arange(600) % 3,
     "depth": np.arange(600) / 8,
     "day": pd.date_range("2020-01-01", periods=600),
 }
@@ -250,6 +254,11 @@ def test_a_shuffled_counter_is_no_feature_and_measurements_and_times_are(noise):
     assert features_of(fs.datasets.load(shuffled, group="kind", target="noise", time="n")) == ["n"]
     with pytest.raises(FlatshotError, match="but 'n', which numbers the rows"):
         fs.datasets.load(shuffled, group="kind", target="noise")
+
+
+def test_a_measurement_that_the_table_is_sorted_by_is_a_feature(noise):
+    by_price = noise.assign(price=MEASUREMENTS["price"]).sort_values("price")
+    assert features_of(fs.datasets.load(by_price, target="kind")) == ["noise", "price"]
 
 
 def test_names_that_differ_only_in_case_are_one(frame):

@@ -1,32 +1,49 @@
 """Columns that number a table's rows. Rows usually lie class by class, so such a column gives the class away."""
 
 import re
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
 _PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|level_0|__index_level_\d+__")
-_IDENTIFIER = re.compile(r"(?i:(^|[\W_])(id|idx|index|key|row|no|nr|number)\W*$)|[a-z]I[dD]$|#$")
+_IDENTIFIER = re.compile(r"(?i:(^|[\W_])id\W*$)|[a-z]I[dD]$")
+_NUMBERING = re.compile(r"(^|[\W_])(idx|index|key|row|no|nr|number)\W*$|#$", re.IGNORECASE)
+_YEAR = re.compile(r"(year|jahr|^yr)$", re.IGNORECASE)
 _FEWEST_ROWS = 8
+_MOST_CODES = 20
+"""So few identifiers more likely stand for kinds, such as treatments, than for people or things."""
+_MOST_REPEATED = 0.05
 _TOO_MANY_TIES = 10
-"""If chance would give this many equal values, a column that has none was handed out rather than measured."""
+"""If chance would give this many times the equal values that a column has, it was handed out rather than measured."""
 
 
 def is_saved_index(name: str) -> bool:
     return bool(_PANDAS_INDEX.fullmatch(name))
 
 
-def numbers_the_rows(name: str, values: Tensor, tasks: int) -> bool:
-    """Whether `values`, in the table's order, are row numbers or identifiers. It has `tasks` classes or groups."""
+def numbers_the_rows(name: str, values: Tensor, tasks: Collection[Tensor]) -> bool:
+    """Whether `values`, in the table's order, are row numbers or identifiers. `tasks` are each task's rows."""
     values = values[~values.isnan()]
-    if len(values) < _FEWEST_ROWS or not torch.equal(values, values.round()):
+    if len(values) < _FEWEST_ROWS or not torch.equal(values, values.round()) or _YEAR.search(name):
         return False
-    steps, spaces = values.diff(), values.sort().values.diff()
+    steps, different = values.diff(), values.unique()
     # Joined files count from the start again, but less often than a count of each group's visits does.
-    if 2 * (int((steps != 1).sum()) + 1) <= tasks:
+    if 2 * (int((steps != 1).sum()) + 1) <= len(tasks):
         return True
-    if not spaces.all():
+    if _IDENTIFIER.search(name) and len(different) > min(_MOST_CODES, len(values) - 1):
+        return True
+    if (ties := len(values) - len(different)) > _MOST_REPEATED * len(values):
         return False
-    is_in_order, is_even = abs(steps.sign().sum()) == len(steps), spaces.min() == spaces.max()
+    spaces = different.diff()
     ties_by_chance = (spaces.min() / spaces).median() * len(values) / 3
-    return bool(is_in_order or is_even or _IDENTIFIER.search(name) or ties_by_chance >= _TOO_MANY_TIES)
+    if _NUMBERING.search(name) or spaces.min() == spaces.max() or ties_by_chance >= _TOO_MANY_TIES * (1 + ties):
+        return True
+    # A table may be sorted by a measurement, but its tasks then overlap.
+    return not ties and bool(abs(steps.sign().sum()) == len(steps)) and _lie_apart(tasks)
+
+
+def _lie_apart(tasks: Collection[Tensor]) -> bool:
+    """Whether most rows follow another of their task."""
+    steps = torch.cat([rows.diff() for rows in tasks])
+    return 2 * int((steps == 1).sum()) > len(steps)

@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -117,7 +117,7 @@ def load_table(
         training = [rows.members[name] for name in split["train"]]
         spec = replace(spec, target=_scaled(table, spec.target, training))
         if not spec.text:
-            features, counters = _choose_features(table, roles, torch.cat(training), len(rows.members))
+            features, counters = _choose_features(table, roles, torch.cat(training), rows.members.values())
             spec = replace(spec, features=features)
 
     store, inputs = _prepare(table, spec, rows.texts, pretrained)
@@ -235,7 +235,9 @@ def _explaining(notes: list[str]) -> Iterator[None]:
         raise FlatshotError(f"{error} ({'; '.join(notes)})" if notes else str(error)) from None
 
 
-def _choose_features(table: Table, roles: Roles, training: Tensor, tasks: int) -> tuple[list[Feature], list[str]]:
+def _choose_features(
+    table: Table, roles: Roles, training: Tensor, tasks: Collection[Tensor]
+) -> tuple[list[Feature], list[str]]:
     """The features, and the names of the columns that were left out for numbering the rows."""
     categorical = {table.find(name) for name in roles.categorical or ()}
     named = categorical | {table.find(name) for name in (roles.time, *(roles.features or ())) if name}
