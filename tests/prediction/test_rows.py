@@ -370,3 +370,8 @@ def test_a_table_of_texts_is_not_taken_for_one_text():
     for form in ("new.txt", {"say": ["a ?", "a !"]}):
         assert predictor.reader.gather(form).values == ["a ?", "a !"]
     assert predictor.reader.gather(said.iloc[0]).values == ["a ?"]
+
+
+def test_a_file_that_shows_another_decimal_mark_is_not_read_with_the_trained_one():
+    with pytest.raises(fs.FlatshotError, match=r"row 3.*write it as 2256 or 2\.2560"):
+        values_of(reader_of("a.csv", [1200.5, 4000]), "b.csv", ["1.234,5", "2.256"])

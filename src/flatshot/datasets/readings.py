@@ -22,7 +22,6 @@ from flatshot.datasets.cells import (
     is_gap,
     is_percentage,
     looks_like_date,
-    marks_shown,
     number_by_mark,
     truth_by_mark,
     year_of,
@@ -109,9 +108,10 @@ class Numbers(Quantities):
             # Text in a frame has no delimiter to hint at its language.
             return small if self._is_too_large(large) or self.largest is None else None
         fitted = by_mark[self.mark]
-        if table.delimiter in (None, self.delimiter) or customary == fitted:
+        shows_other_mark = table.delimiter and table.marks_in(column) == {".", ","} - {self.mark}
+        if not shows_other_mark and (table.delimiter in (None, self.delimiter) or customary == fitted):
             return None if fitted == large and self._is_too_large(large) else fitted
-        # This file's custom is not the training file's, so only the column's size can decide.
+        # This file's language is not the training file's, so only the column's size can decide.
         return small if self._is_too_large(large) else None
 
     def _rescaled(self, value: float, table: Table) -> float:
@@ -148,7 +148,7 @@ def _fit_mark(table: Table, column: str, doubtful: dict[Cell, dict[str, float]])
     cells = table.columns[column]
     # A program that writes 4.500 for 4.5 writes 800.000 for 800.
     has_bare = any(isinstance(cell, str) and cell.isdigit() and cell.strip("0") for cell in cells)
-    may_be_thousands = has_bare and "." not in marks_shown(cells)
+    may_be_thousands = has_bare and "." not in table.marks_in(column)
     for cell, by_mark in doubtful.items():
         is_unmarked = mark is None and ("," in str(cell) or table.delimiter == ";")
         if is_unmarked or (may_be_thousands and "." in str(cell) and by_mark[","] % 10 == 0):

@@ -7,12 +7,11 @@ import re
 import tempfile
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import chain, islice
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from flatshot.datasets.cells import Cell, as_cell, marks_shown
 from flatshot.errors import FlatshotError
@@ -24,6 +23,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_PARQUET)
 _LAST_HEADER_ROW = 50
 _SNIFFED_LINES = 2000
 _NO_DELIMITER = "\x1f"
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Table:
     """Each row's number, as a spreadsheet shows it. Parquet and data frames count from 1."""
     delimiter: str | None = None
     is_workbook: bool = False
+    _kept: dict[Hashable, object] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def find(self, name: str) -> str:
         """The column that `name` means."""
@@ -49,15 +50,21 @@ class Table:
     def refuse(self, column: str, cell: Cell, problem: str) -> FlatshotError:
         return FlatshotError(f"{self.locate(column, cell)} {problem}")
 
+    def marks_in(self, column: str) -> set[str]:
+        """The decimal marks that the column's cells leave no doubt of."""
+        return self.once(("marks", column), lambda: marks_shown(self.columns[column]))
+
     def decimal_mark(self, column: str) -> str | None:
-        """The one that the column's cells leave no doubt of, or else the table's."""
-        if len(marks := marks_shown(self.columns[column])) != 1:
-            marks = self._marks
+        """The column's one mark, or else the table's."""
+        if len(marks := self.marks_in(column)) != 1:
+            marks = self.once("marks", lambda: set[str]().union(*map(self.marks_in, self.columns)))
         return min(marks) if len(marks) == 1 else None
 
-    @cached_property
-    def _marks(self) -> set[str]:
-        return marks_shown(chain(*self.columns.values()))
+    def once(self, key: Hashable, compute: Callable[[], _Result]) -> _Result:
+        """Keeps what takes a pass over a column, since fitting, encoding and the digest all ask for it."""
+        if key not in self._kept:
+            self._kept[key] = compute()
+        return cast("_Result", self._kept[key])
 
 
 def column_key(name: str) -> str:
