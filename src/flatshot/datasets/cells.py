@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from datetime import date
 from decimal import Decimal
+from functools import lru_cache
 from numbers import Real
 from typing import Any, TypeAlias
 
@@ -100,6 +101,7 @@ def as_retyped(name: str) -> str:
     return "" if _EMPTIED_BY_PANDAS.fullmatch(name) else name.removesuffix(" 00:00:00")
 
 
+@lru_cache(maxsize=2**14)  # Fitting a column asks about each of its cells several times.
 def number_by_mark(cell: Cell) -> dict[str, float]:
     """The cell's value under each decimal mark with which it is a number."""
     if not isinstance(cell, str):

@@ -47,6 +47,9 @@ class _Unreadable(Exception):
 class Quantities(ABC):
     def read(self, table: Table, column: str, advice: str = "") -> Tensor:
         """Float64, with NaN for a gap."""
+        return table.once((self, column), lambda: self._read(table, column, advice))
+
+    def _read(self, table: Table, column: str, advice: str) -> Tensor:
         values = {}
         for cell in filled(table.columns[column]):
             try:
