@@ -56,7 +56,7 @@ _CURRENCIES_AND_PERCENT = "$€£¥% "
 _AS_TYPED = str.maketrans("−\u2019", "-'")
 _CURRENCY_AFTER_SIGN = re.compile(r"(?<=^[+-]) ?[$€£¥] ?")
 _DURATION = re.compile(r"-?\d{1,5} days?,? \+?\d\d?:\d\d:\d\d(\.\d+)?")
-_TRUTHS = {"true": 1, "false": 0, "wahr": 1, "falsch": 0}
+TRUTHS = {"true": 1, "false": 0, "wahr": 1, "falsch": 0, "1": 1, "0": 0}
 _WHOLE = re.compile(r"(-?\d+)[.,]0")
 _CODE = re.compile(r"[+-]?(?=\.?\d)\d*(\.\d*|,(?!\d{3}$)\d+)?(e[+-]?\d{1,3})?")
 
@@ -94,8 +94,6 @@ def folded(text: str) -> str:
 def as_retyped(name: str) -> str:
     """What is left of a name once pandas or a spreadsheet has guessed its type: 1234 of 01234, and nothing of NA."""
     name = folded(name)
-    if name in _TRUTHS:
-        return str(_TRUTHS[name])
     if _CODE.fullmatch(name):
         return "/".join(map(str, Decimal(name.replace(",", ".")).as_integer_ratio())).removesuffix("/1")
     return "" if _EMPTIED_BY_PANDAS.fullmatch(name) else name.removesuffix(" 00:00:00")
@@ -121,7 +119,7 @@ def number_by_mark(cell: Cell) -> dict[str, float]:
 
 def truth_by_mark(cell: Cell) -> dict[str, float]:
     """True and false as 1 and 0, for a column that is known to hold numbers."""
-    return dict.fromkeys(".,", _TRUTHS[name]) if (name := str(cell).lower()) in _TRUTHS else {}
+    return dict.fromkeys(".,", TRUTHS[name]) if (name := str(cell).lower()) in TRUTHS else {}
 
 
 def is_percentage(cell: Cell) -> bool:

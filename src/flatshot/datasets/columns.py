@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
-from flatshot.datasets.cells import folded
+from flatshot.datasets.cells import TRUTHS, folded
 from flatshot.datasets.readings import Names, Quantities, fit_quantities, holds_quantities
 from flatshot.datasets.table_files import Table, column_key
 from flatshot.errors import FlatshotError, FlatshotWarning
@@ -59,12 +59,20 @@ class CategoryFeature(NameColumn):
     def values(self, table: Table) -> Tensor:
         """Each cell's place among the categories, or −1."""
         names, places = self.names(table), {category: place for place, category in enumerate(self.categories)}
-        found = {name: places[category] for name, category in self.reading.match(names, self.categories).items()}
+        found = {name: places[category] for name, category in self._match(names).items()}
         return torch.tensor([found.get(name, -1) for name in names], dtype=torch.float64)
+
+    def _match(self, names: list[str]) -> dict[str, str]:
+        """A column of true and false may have been saved as 1 and 0, or in another language."""
+        matches = self.reading.match(names, self.categories)
+        truths = {TRUTHS.get(category): category for category in self.categories if category}
+        if truths.keys() == {0, 1}:
+            return {name: truths[TRUTHS[folded(name)]] for name in set(names) if folded(name) in TRUTHS} | matches
+        return matches
 
     def warn_of_unseen(self, table: Table) -> None:
         names, column = self.names(table), table.find(self.name)
-        matches = self.reading.match(names, self.categories)
+        matches = self._match(names)
         problems = {}
         if unseen := [name for name in dict.fromkeys(names) if name not in matches]:
             others = f" (nor were {len(unseen) - 1:,} other values)" * (len(unseen) > 1)
