@@ -7,8 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import flatshot as fs
+from flatshot.prediction.readers import reader_for
 
 STORED = Path(__file__).parents[1] / "stored_runs/tables-format-1"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
@@ -84,3 +86,15 @@ def test_a_file_with_commas_is_not_taken_to_have_decimal_points():
     assert doses("4.500", "12.5") == [4.5, 12.5]
     with pytest.raises(fs.FlatshotError, match=r"4500 or 4\.5000"):
         doses("4.500")
+
+
+def test_percent_signs_are_refused_where_a_run_had_fractions():
+    share = {"name": "share", "mean": 0.4, "scale": 0.2, "gaps": False}
+    inputs = {"kind": "table", "target": {"name": "kind"}, "columns": [share]}
+    rows = pd.DataFrame({"kind": np.arange(60) // 10, "share": ["20%", "60%"] * 30})
+    with pytest.raises(fs.FlatshotError, match=r"write it as 20 or 0\.2"):
+        reader_for(inputs, torch.float32).gather(rows)
+    with pytest.raises(fs.FlatshotError, match=r"write 12% as 0\.12"):
+        fs.datasets.load(rows, target="kind", ways=2, prepared_as=inputs)
+    share |= {"mean": 40, "scale": 20}
+    assert fs.datasets.load(rows, target="kind", ways=2, prepared_as=inputs).train.store[:2, 0].tolist() == [-1, 1]

@@ -232,7 +232,7 @@ class NumbersOrDates(Numbers):
     """For a run that recorded neither which of the two a column holds, nor its decimal mark."""
 
     def value(self, cell: Cell, table: Table, column: str) -> float:
-        return (Dates() if looks_like_date(cell) else super()).value(cell, table, column)
+        return Dates().value(cell, table, column) if looks_like_date(cell) else super().value(cell, table, column)
 
     def _settle(self, by_mark: dict[str, float], table: Table, column: str) -> float | None:
         small, large = sorted(by_mark.values(), key=abs)

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar
 from flatshot.datasets.columns import CategoryFeature, Feature, NameColumn, NumberFeature, QuantityColumn
 from flatshot.datasets.readings import Dates, Names, Numbers, NumbersOrDates, Quantities, fit_quantities
 from flatshot.datasets.table_files import Table
+from flatshot.errors import FlatshotError
 
 _Column = TypeVar("_Column", bound=NameColumn | QuantityColumn)
 _QUANTITIES: dict[str, type[Quantities]] = {"numbers": Numbers, "dates": Dates}
@@ -96,6 +97,8 @@ class TableSpec:
             name = table.find(column.name)
             is_names = isinstance(column, NameColumn)
             reading: Any = Names.fit(table.columns[name]) if is_names else fit_quantities(table, name)
+            if isinstance(column, NumberFeature) and isinstance(reading, Numbers) and reading.has_percent_signs:
+                _require_same_scale(table, column, reading)
             return replace(column, reading=reading)
 
         return replace(
@@ -105,6 +108,14 @@ class TableSpec:
             group=self.group and refitted(self.group),
             time=self.time and refitted(self.time),
         )
+
+
+def _require_same_scale(table: Table, feature: NumberFeature, percentages: Numbers) -> None:
+    """The run may have been trained on a workbook, in which 12% is 0.12."""
+    name = table.find(feature.name)
+    mean = float(percentages.read(table, name).nanmean())
+    if abs(mean - feature.mean) > 3 * feature.scale > abs(mean / 100 - feature.mean):
+        raise FlatshotError(f"{table.source}, column {name!r}, held fractions in training; write 12% as 0.12")
 
 
 def _feature(about: Mapping[str, Any]) -> Feature:
