@@ -14,6 +14,7 @@ from release_runs import COMMANDS, array_model, arrays, fit_arrays, write_scans
 import flatshot as fs
 from flatshot import runs
 from flatshot.experiments import tables
+from flatshot.storage import migrations
 
 STORED = Path(__file__).parent / "stored_runs" / "release-0.1.0"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
@@ -59,7 +60,7 @@ def test_an_image_run_extends_reading_its_scans_as_it_began_to_and_then_knows_th
     command = f"{COMMANDS['images']} --out images"
     assert run(command)["accuracy"] == ANSWERS["images"]["accuracy"]
     assert run(f"{command} --steps 6")["resumed_from"] == 4
-    assert "white" not in fs.load("images").origin.inputs
+    assert fs.load("images").origin.inputs["white"] == 2**16 - 1
     assert {runs.read_json(path)["format"] for path in Path("images").glob("*.json")} == {runs.FORMAT}
 
     Path("scans").rename("moved")
@@ -109,3 +110,11 @@ def test_a_study_repeats_its_best_and_takes_more_trials(run, refused):
     assert "seed = 0, not 1" in refused(f"{command} --seed 1")
     assert run(command)["best"] == ANSWERS["study"]["best"]
     assert run(f"{command} --trials 3")["trials"] == 3
+
+
+def test_fit_does_not_go_on_with_scans_that_are_now_read_in_another_range():
+    scans = {"source": "", "options": {}, "inputs": {"kind": "image"}}
+    now = {"data": scans | {"inputs": {"kind": "image", "white": 4095}}}
+    earlier = migrations.upgraded_identity({"format": 1, "identity": {"data": scans}}, now)
+    with pytest.raises(fs.FlatshotError, match="white = 65535, not 4095"):
+        runs.require_same(Path("checkpoints"), earlier, now)

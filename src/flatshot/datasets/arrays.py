@@ -10,9 +10,10 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from flatshot.datasets.depth import fit_white, white_notes
 from flatshot.datasets.groups import Grouped, plan_groups
 from flatshot.datasets.identity import content_key, digest_of, without_copies
-from flatshot.datasets.images import choose_shape, fit_white, image_inputs, read_pixels, survey, white_notes
+from flatshot.datasets.images import choose_shape, image_inputs, read_pixels, survey
 from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, noting_copies, plan, sizes_of
 from flatshot.datasets.stores import Pixels, unit_range
 from flatshot.datasets.tasks import Splits, Store
@@ -116,8 +117,9 @@ def _from_images(dataset: Any, shape: Sequence[int], **options: Unpack[SplitOpti
     pixels, surveys, labels = np.empty((len(dataset), *shape), np.uint8), [], []
     for number in range(len(dataset)):
         image, label = _pair(dataset, number)
-        pixels[number] = read_pixels(image, image_inputs(shape))
         surveys.append(survey(image))
+        if not surveys[-1].brightest:
+            pixels[number] = read_pixels(image, image_inputs(shape))
         labels.append(label)
     members, (keys, brightest) = members_of(labels), zip(*surveys, strict=True)
     digest = digest_of(keys, members)
@@ -130,7 +132,7 @@ def _from_images(dataset: Any, shape: Sequence[int], **options: Unpack[SplitOpti
     for number in np.flatnonzero(brightest).tolist():  # The 16-bit images, now that their range is known.
         pixels[number] = read_pixels(_pair(dataset, number)[0], inputs)
     labelled = Labelled(Pixels(torch.from_numpy(pixels)), members, classes, inputs, digest=digest)
-    return replace(labelled.tasks("", size, **recorded), notes=notes + white_notes(white))
+    return replace(labelled.tasks("", size, **recorded), notes=notes + white_notes(white, brightest))
 
 
 def _pair(dataset: Any, number: int) -> tuple[Any, Any]:

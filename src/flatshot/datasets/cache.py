@@ -23,7 +23,7 @@ from flatshot.datasets.identity import digest_of
 from flatshot.datasets.progress import progress_bar
 from flatshot.errors import FlatshotError
 
-_FORMAT = 2
+_FORMAT = 3
 """Raise this when decoding changes, so that older caches are rebuilt."""
 _CHECKED_BYTES = 2**26
 

@@ -14,9 +14,10 @@ import torch
 from numpy.typing import NDArray
 
 from flatshot.datasets.cache import decode_once
+from flatshot.datasets.depth import fit_white, white_notes
 from flatshot.datasets.features import Pretrained
 from flatshot.datasets.identity import digest_of, without_copies
-from flatshot.datasets.images import Survey, choose_shape, fit_white, image_inputs, read_pixels, survey, white_notes
+from flatshot.datasets.images import Survey, choose_shape, image_inputs, read_pixels, survey
 from flatshot.datasets.splitting import (
     SPLITS,
     ClassSplit,
@@ -104,16 +105,13 @@ def load_folder(
     given = {split: [name for name in names if name in members] for split, names in given.items()}
     with noting_copies(copies) as notes:
         classes, size, recorded = plan(sizes_of(members), given, EpisodeSize(), **options)
-    white = (
-        prepared_as.get("white")
-        if prepared_as
-        else fit_white(images.brightest, (members[name] for name in classes["train"]))
-    )
+    training = (members[name] for name in classes["train"])
+    white = (prepared_as or {}).get("white") or fit_white(images.brightest, training, images.paths)
     labelled = replace(images.decoded(image_inputs(shape, white=white), classes), members=members)
     if pretrained:
         labelled, recorded = pretrained.of_images(labelled), recorded | pretrained.options()
     splits = labelled.tasks(str(folder), size, **recorded, image_size=list(shape[1:]), channels=shape[0])
-    return replace(splits, notes=notes + white_notes(white))
+    return replace(splits, notes=notes + white_notes(white, images.brightest))
 
 
 def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
+from flatshot.datasets.depth import in_bytes, levels_of, peak_of
 from flatshot.datasets.identity import content_key
 from flatshot.datasets.stores import unit_range
 from flatshot.errors import FlatshotError, require_count
@@ -22,9 +23,6 @@ ImageLike: TypeAlias = str | os.PathLike[str] | Image.Image
 LARGEST_SIDE = 1024
 _LARGEST_DEFAULT_SIDE = 84
 _SURVEYED_IMAGES = 128
-_WHITES = tuple(2**bits - 1 for bits in (8, 10, 12, 14, 16))
-"""The depths that scanners and cameras write into 16-bit files."""
-_SHARE_OF_HOT_PIXELS = 0.001
 _UPRIGHTING_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -53,29 +51,13 @@ def image_inputs(shape: Sequence[int], *, inverted: bool = False, white: int | N
 def survey(source: ImageLike) -> Survey:
     with _blaming(source):
         if isinstance(source, Image.Image):
-            return Survey(content_key(source.mode, source.size, source.tobytes(), source.getpalette()), _peak(source))
+            levels = levels_of(source)
+            return Survey(
+                content_key(source.mode, source.size, source.tobytes(), source.getpalette(), levels), peak_of(levels)
+            )
         contents = Path(source).read_bytes()
         with Image.open(io.BytesIO(contents)) as image:
-            return Survey(content_key(contents), _peak(image))
-
-
-def _peak(image: Image.Image) -> int:
-    if not _is_deep(image):
-        return 0
-    return max(1, int(np.quantile(np.asarray(image), 1 - _SHARE_OF_HOT_PIXELS, method="lower")))
-
-
-def fit_white(brightest: Sequence[int], training: Iterable[Tensor]) -> int | None:
-    """The white of the least depth that holds the images numbered in `training`, given each `Survey.brightest`.
-
-    If none of those has 16 bits the other images decide, and if none of them has either it is `None`.
-    """
-    peak = max(brightest[number] for numbers in training for number in numbers.tolist()) or max(brightest)
-    return next((white for white in _WHITES if peak <= white), _WHITES[-1]) if peak else None
-
-
-def white_notes(white: int | None) -> list[str]:
-    return [f"16-bit images are read as {white.bit_length()}-bit: {white:,} is white"] if white else []
+            return Survey(content_key(contents), peak_of(levels_of(image)))
 
 
 def read_images(images: Iterable[ImageLike], inputs: dict[str, Any]) -> Tensor:
@@ -87,8 +69,8 @@ def read_images(images: Iterable[ImageLike], inputs: dict[str, Any]) -> Tensor:
 def read_pixels(image: ImageLike | IO[bytes], inputs: dict[str, Any]) -> NDArray[np.uint8]:
     """One image as bytes `[C, H, W]`: upright, opaque, and resized whole."""
     channels, height, width = inputs["shape"]
-    with _upright(image, max(height, width)) as upright:
-        plain = _plain(upright, channels, inputs.get("white", _WHITES[-1]))
+    with _opened(image, max(height, width)) as opened:
+        plain = _upright(_plain(in_bytes(opened, inputs.get("white")), channels), opened.getexif())
         resized = plain.resize((width, height), Image.Resampling.LANCZOS)
     pixels = np.asarray(ImageOps.invert(resized) if inputs["inverted"] else resized)
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
@@ -120,13 +102,14 @@ def choose_shape(
 
 
 def _mode_and_size(image: ImageLike, side: int) -> tuple[str, tuple[int, int]]:
-    with _upright(image, side) as upright:
+    with _opened(image, side) as opened:
+        upright = _upright(opened, opened.getexif())
         return upright.mode, (upright.height, upright.width)
 
 
 @contextmanager
-def _upright(source: ImageLike | IO[bytes], side: int) -> Iterator[Image.Image]:
-    """The image as its EXIF tag turns it, in ample detail for `side`. Whatever fails inside is blamed on `source`."""
+def _opened(source: ImageLike | IO[bytes], side: int) -> Iterator[Image.Image]:
+    """The image in ample detail for `side`. Whatever fails inside is blamed on `source`."""
     with _blaming(source), ExitStack() as files:
         if isinstance(source, Image.Image):
             image = source
@@ -135,9 +118,13 @@ def _upright(source: ImageLike | IO[bytes], side: int) -> Iterator[Image.Image]:
             # A JPEG far larger than needed decodes several times faster at a reduced scale.
             image.draft(None, (4 * side, 4 * side))
         image.load()
-        # Not ImageOps.exif_transpose, which rewrites all the other tags and fails on a malformed one.
-        turn = _UPRIGHTING_BY_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-        yield image if turn is None else image.transpose(turn)
+        yield image
+
+
+def _upright(image: Image.Image, tags: Image.Exif) -> Image.Image:
+    # Not ImageOps.exif_transpose, which rewrites all the other tags and fails on a malformed one.
+    turn = _UPRIGHTING_BY_ORIENTATION.get(tags.get(ExifTags.Base.Orientation, 1))
+    return image if turn is None else image.transpose(turn)
 
 
 @contextmanager
@@ -150,20 +137,8 @@ def _blaming(source: object) -> Iterator[None]:
         raise FlatshotError(f"cannot read image {source}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _is_deep(image: Image.Image) -> bool:
-    return image.mode.startswith("I")
-
-
-def _plain(image: Image.Image, channels: int, white: int) -> Image.Image:
-    """What a viewer shows on a white page, as 8-bit grey or RGB."""
-    if _is_deep(image) or image.mode == "F":
-        # Pillow's own conversion clips deep images at 255 where it should scale them.
-        levels, (white, highest) = np.asarray(image), (white, _WHITES[-1]) if _is_deep(image) else (1, 1)
-        if not (levels.min() >= 0 and levels.max() <= highest):
-            raise ValueError(f"its values are not between 0 and {highest}")
-        if (levels > white).mean() > 0.5:
-            raise ValueError(f"most of its values are above {white}, which is white in the training images")
-        image = Image.fromarray((np.minimum(levels / white, 1) * 255).round().astype(np.uint8))
+def _plain(image: Image.Image, channels: int) -> Image.Image:
+    """What a viewer shows on a white page, as grey or RGB."""
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("L" if channels == 1 else "RGB")

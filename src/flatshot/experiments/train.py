@@ -96,7 +96,10 @@ def _earlier_recipe(folder: Path, asked: Settings) -> Settings | None:
 def _earlier_inputs(folder: Path, experiment: Experiment) -> dict[str, Any] | None:
     """How the run has read its inputs so far, if they would now be read otherwise."""
     inputs: dict[str, Any] | None = _latest_identity(folder).get("data", {}).get("inputs")
-    return None if inputs == origin_of(experiment.data.test).inputs else inputs
+    now = origin_of(experiment.data.test).inputs
+    if inputs and "white" in now:
+        inputs = migrations.with_full_range(inputs)
+    return None if inputs == now else inputs
 
 
 def _latest_identity(folder: Path) -> dict[str, Any]:

@@ -16,7 +16,9 @@ def upgraded(name: str, contents: dict[str, Any]) -> dict[str, Any]:
         return contents
     match name:
         case "run.json":
-            return _AS_TRAINED | contents | {"data": contents["data"] and contents["data"] | {"digest": ""}}
+            if data := contents["data"]:
+                data = data | {"digest": "", "inputs": with_full_range(data["inputs"])}
+            return _AS_TRAINED | contents | {"data": data}
         case "begun.json":
             return _with_unknown_digest(contents)
         case "plan.json":
@@ -33,6 +35,11 @@ def upgraded_identity(checkpoint: Mapping[str, Any], now: Mapping[str, Any]) -> 
     """What a checkpoint says of its training. What format 1 did not record is taken to have been as it is `now`."""
     identity: dict[str, Any] = checkpoint["identity"]
     return identity if checkpoint["format"] > 1 else _completed(identity, now)
+
+
+def with_full_range(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 took every 16-bit image to use all its bits."""
+    return ({"white": 2**16 - 1} if inputs.get("kind") == "image" else {}) | dict(inputs)
 
 
 def signs_of_data(inputs: Mapping[str, Any], trained_classes: Collection[str]) -> dict[str, Any]:
@@ -55,6 +62,8 @@ def _completed(earlier: Any, now: Any) -> Any:
     recorded = {key: value for key, value in earlier.items() if _is_comparable(key, value)}
     if "own_co_learner" in earlier:
         del recorded["head"]  # It was only a guess.
+    if "white" in now:
+        recorded = with_full_range(recorded)
     if "source" in earlier:
         recorded["digest"] = ""
     return {key: _completed(recorded[key], value) if key in recorded else value for key, value in now.items()}
