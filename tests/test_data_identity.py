@@ -108,6 +108,32 @@ def test_more_images_of_the_same_classes_are_split_as_the_run_was(moved, scored)
     assert scored("evaluate run --data more") == moved.test
 
 
+def test_a_few_images_of_some_of_the_same_classes_are_split_as_the_run_was(run, scored):
+    write_classes("data", range(15), images=20)
+    run(f"train data --split-seed 7 --steps 1 --out run {QUICK} --episodes 2")
+    write_classes("few", range(14), images=3)
+    assert scored("evaluate run --data few") == set(fs.load("run").origin.held_out["test"]) - {"14"}
+
+
+def test_a_named_class_is_known_in_other_images(run, refused, scored):
+    def write_birds(folder, numbers, seed):
+        write_classes(folder, numbers, seed)
+        for number in numbers:
+            Path(folder, str(number)).rename(Path(folder, f"bird{number}"))
+
+    for split, numbers in {"train": range(8), "val": (8, 9), "test": (10, 11)}.items():
+        write_birds(f"data/{split}", numbers, seed=0)
+    run(f"train data --steps 1 --out run {QUICK} --episodes 2")
+    write_birds("flat", range(12), seed=1)
+    assert scored("evaluate run --data flat") == {"bird10", "bird11"}
+    write_birds("trained", range(8), seed=1)
+    assert "trained on 8 of the 8 classes" in refused("evaluate run --data trained")
+    write_birds("other/train", range(20, 24), seed=1)
+    write_birds("other/test", (0, 24, 25), seed=1)
+    Path("other/test/bird0").rename("other/test/Bird0")
+    assert scored("evaluate run --data other") == {"bird24", "bird25"}
+
+
 def replace_an_image(folder):
     """By one of the same size and date."""
     path, before = Path(folder, "3", "0.bmp"), Path(folder, "3", "0.bmp").stat()

@@ -1,9 +1,9 @@
-"""What loaded data shares with the data that a run was trained on, judged by content and not by place."""
+"""What loaded data shares with the data that a run was trained on, judged by content and names, not by place."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from flatshot.datasets import Origin, Splits
+from flatshot.datasets import ClassTasks, Origin, Splits
 from flatshot.datasets.identity import recognised
 from flatshot.experiments.setup import origin_of
 
@@ -26,17 +26,32 @@ def overlap_of(data: Splits, run: Origin, trained_classes: Collection[str]) -> O
     found: dict[str, set[str]] = {}
     if not is_same and run.marks and data.pool and data.pool.key_of:
         found = recognised(data.pool.members, data.pool.key_of, run.marks)
+    namesakes = _namesakes(data, learned)
     if run.digest:
         is_akin = 2 * sum(name in found.get(name, ()) for name in shared) > len(shared)
+        is_akin = is_akin or (not is_same and _shares_an_image(data, run, shared))
     else:  # A run of format 1 has only names to go by.
         is_akin = 2 * len(shared) > len(learned)
-    is_own = is_same or is_akin or origin.source == run.source
+    is_own = is_same or is_akin or 2 * len(namesakes) > len(learned) or origin.source == run.source
     return Overlap(
         is_own=is_own,
         has_changed=bool(run.digest) and not is_same,
         has_same_names=names == learned.union(*run.held_out.values()),
-        trained=frozenset(found).union(shared if is_own else ()),
+        trained=frozenset(found).union(namesakes, shared if is_own else ()),
     )
+
+
+def _namesakes(data: Splits, learned: Collection[str]) -> set[str]:
+    """A class's name says what it is, in whatever examples. A number, or a group's name, only tells it from others."""
+    words = {name.casefold() for name in learned if any(map(str.isalpha, name))}
+    return {name for name in names_in(data) if name.casefold() in words and isinstance(data.test, ClassTasks)}
+
+
+def _shares_an_image(data: Splits, run: Origin, names: Collection[str]) -> bool:
+    """Unlike a row, the same image in a class of the same name is no coincidence."""
+    if run.inputs.get("kind") != "image" or not (pool := data.pool) or not (key_of := pool.key_of):
+        return False
+    return any(set(run.marks.get(name, ())).intersection(map(key_of, pool.members[name].tolist())) for name in names)
 
 
 def names_in(data: Splits) -> set[str]:

@@ -117,7 +117,7 @@ def _regrouped(
 
 def _tell(observer: Observer, overlap: Overlap, run: Origin) -> None:
     if overlap.is_own and overlap.has_changed:
-        observer.say(f"this is the run's own data, changed since training; each {_noun(run)} keeps its split")
+        observer.say(f"this data differs from the run's but is akin to it, so each {_noun(run)} keeps its split")
     elif overlap.trained and not overlap.is_own:
         observer.say(f"left out what the run was trained on: {min(overlap.trained)!r}, {len(overlap.trained):,} in all")
 
