@@ -178,6 +178,15 @@ class Lines(fs.datasets.Tasks):
         return fs.Episodes(x[:, :2], self.slope * x[:, :2], x[:, 2:], self.slope * x[:, 2:])
 
 
+class Scaled(fs.datasets.Tasks):
+    def __init__(self, tasks, scale):
+        self.tasks, self.scale, self.split, self.ways, self.origin = tasks, scale, tasks.split, tasks.ways, tasks.origin
+
+    def draw(self, keys):
+        drawn = self.tasks.draw(keys)
+        return fs.Episodes(self.scale * drawn.support_x, drawn.support_y, self.scale * drawn.query_x, drawn.query_y)
+
+
 def examples(change):
     x = torch.arange(48.0).view(24, 2) / 48
     x[23, 1] += change
@@ -202,6 +211,7 @@ SOURCES = {
     "images": from_images,
     "graph": from_graph,
     "own tasks": lambda change: Lines(1 + change),
+    "own tasks with an origin": lambda change: Scaled(from_images(0), 1 + change),
 }
 
 
@@ -224,6 +234,16 @@ def test_fit_goes_on_only_with_the_same_training_and_validation_data(source):
         fit(2, 1, 0)
     with pytest.raises(fs.FlatshotError, match="begun with other validation data"):
         fit(2, 0, 1)
+
+
+def test_fit_goes_on_only_with_the_same_augmentation():
+    def fit(steps, change):
+        learner = fs.Learner(Reader(2, 2), "maml", engine=fs.Engine("plain"))
+        return learner.fit(fs.datasets.Augmented(from_images(0), [change]), steps, checkpoints="checkpoints")
+
+    assert (fit(1, "shift").steps_taken, fit(2, "shift").steps_taken) == (1, 2)
+    with pytest.raises(fs.FlatshotError, match="augment = "):
+        fit(2, "mirror")
 
 
 def write_table(path, patients, seed=0):

@@ -4,14 +4,14 @@ import copy
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from flatshot import keyed
-from flatshot.datasets.tasks import Tasks
+from flatshot.datasets.tasks import Tasks, identity_of
 from flatshot.episodes import Episodes
 from flatshot.errors import FlatshotError, require_known
 
@@ -58,6 +58,11 @@ class Augmented(Tasks):
         moved = copy.copy(self)
         moved._tasks, moved.device = self._tasks.to(device), torch.device(device)
         return moved
+
+
+@identity_of.register
+def _identity_of_augmented(tasks: Augmented) -> dict[str, Any]:
+    return identity_of(tasks._tasks) | {"augment": sorted(tasks._changes)}
 
 
 def _moved(images: Tensor, draws: Tensor, changes: Collection[str]) -> Tensor:

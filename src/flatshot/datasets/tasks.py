@@ -1,6 +1,7 @@
 """Sources of episodes: what `fit` and `evaluate` draw from."""
 
 import copy
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -72,12 +73,15 @@ class Tasks(ABC):
         return moved
 
 
+@functools.singledispatch
 def identity_of(tasks: Tasks) -> dict[str, Any]:
     """What tells these tasks from others, as JSON values. Without a digest of their data, their first episodes do."""
     origin = tasks.origin or Origin("")
-    if not (digest := origin.digest):
+    digest = origin.digest
+    # A user's subclass may borrow an origin, which does not say what it makes of that data.
+    if not digest or not type(tasks).__module__.startswith("flatshot."):
         first = tasks.sample(_DIGESTED_EPISODES)
-        digest = digest_of(tensors_in((first.support, first.query, first.context)))
+        digest += digest_of(tensors_in((first.support, first.query, first.context)))
     size = {name: getattr(tasks, name, None) for name in ("ways", "shots", "queries")}
     episodes = {"split": tasks.split} | {
         name: int(count) for name, count in size.items() if isinstance(count, Integral)
