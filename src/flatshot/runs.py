@@ -21,6 +21,7 @@ from flatshot.storage import migrations
 FORMAT = 2
 DESCRIPTION, WEIGHTS, METRICS = "run.json", "weights.safetensors", "metrics.jsonl"
 BEGUN, CHECKPOINTS, _LOCK = "begun.json", "checkpoints", ".lock"
+_PLACES_BY_CONTENT = {"digest": ("source",), "files": ("name", "revision")}
 
 
 def require_unused(folder: Path) -> None:
@@ -49,7 +50,7 @@ def locked(folder: Path) -> Iterator[None]:
 def require_same(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     """Refuse to go on with the work in `folder` under other settings or on other data, and show how they differ.
 
-    Where a `source` has a `digest` beside it, the digest decides. An empty one leaves the decision to the source.
+    Data is known by its `digest` and a backbone by its `files`. Only where that is empty does its place decide.
     """
     if differences := list(_differences(earlier, now)):
         raise FlatshotError(
@@ -58,11 +59,12 @@ def require_same(folder: Path, earlier: Mapping[str, Any], now: Mapping[str, Any
 
 
 def _differences(earlier: Mapping[str, Any], now: Mapping[str, Any], within: str = "") -> Iterator[str]:
+    places = [place for content, names in _PLACES_BY_CONTENT.items() if earlier.get(content) for place in names]
     for name in dict.fromkeys([*earlier, *now]):
         before, after = earlier.get(name), now.get(name)
-        if name == "digest":
+        if name in _PLACES_BY_CONTENT:
             yield from [f"other {within} (the content has changed)"] if before and before != after else []
-        elif name == "source" and earlier.get("digest"):
+        elif name in places:
             continue
         elif isinstance(before, Mapping) and isinstance(after, Mapping):
             yield from _differences(before, after, name)

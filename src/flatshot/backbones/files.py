@@ -79,11 +79,14 @@ def find(name: str, revision: str | None = None) -> Files:
     return download(files.revision, without_safe_weights, _PICKLED_WEIGHTS)
 
 
-def whereabouts(recorded: str) -> str:
-    """Where the backbone that a run names is now."""
-    if not Path(recorded).is_absolute() or Path(recorded).is_dir():
+def whereabouts(recorded: str, digest: str | None = None) -> str:
+    """Where the backbone that a run names is now. Its `digest` shows if another has taken its place."""
+    moved = os.environ.get("FLATSHOT_BACKBONE")
+    if not Path(recorded).is_absolute():
         return recorded
-    if moved := os.environ.get("FLATSHOT_BACKBONE"):
+    if Path(recorded).is_dir():
+        return moved if moved and digest and find(recorded).digest != digest else recorded
+    if moved:
         return moved
     raise FlatshotError(f"the run's backbone is no longer in {recorded}; set FLATSHOT_BACKBONE to its folder")
 

@@ -13,9 +13,14 @@ _NOT_IDENTITY = ("name", "revision", "shape")
 def reopen(about: dict[str, Any]) -> Backbone:
     about = upgraded(about)
     as_recorded = {key: about[key] for key in ("blocks", "side", "kind", "revision", "pooling")}
-    backbone = Backbone(whereabouts(about["name"]), **as_recorded)
+    backbone = Backbone(whereabouts(about["name"], about["files"]), **as_recorded)
     _require_same(about, backbone.describe())
     return backbone
+
+
+def as_named(about: dict[str, Any], name: str) -> dict[str, Any]:
+    """The same backbone, to be looked for under `name`."""
+    return about if name == about["name"] else about | {"name": name, "revision": None}
 
 
 def identity(about: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from flatshot.backbones import Backbone
 from flatshot.backbones.encoders import Kind
-from flatshot.backbones.recorded import identity, reopen
+from flatshot.backbones.recorded import as_named, identity, reopen
 from flatshot.datasets.cache import decode_once
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import Labelled
@@ -48,8 +48,7 @@ class Pretrained:
             return cls(Backbone(name, blocks, side, kind=kind), device)
         if (trained["side"] is None) != (kind == "text"):
             raise FlatshotError(f"the run's backbone did not read {kind} inputs, which these are")
-        where = {} if name == trained["name"] else {"name": name, "revision": None}
-        recorded = trained | where | {"blocks": blocks, "side": side or trained["side"]}
+        recorded = as_named(trained, name) | {"blocks": blocks, "side": side or trained["side"]}
         backbone = reopen(recorded)
         return cls(backbone, device, recorded | {"name": backbone.name})
 

@@ -86,7 +86,8 @@ def identity_of(tasks: Tasks) -> dict[str, Any]:
     episodes = {"split": tasks.split} | {
         name: int(count) for name, count in size.items() if isinstance(count, Integral)
     }
-    return {"digest": digest, "source": origin.source, "options": origin.options, "inputs": origin.inputs} | episodes
+    options = {name: value for name, value in origin.options.items() if name != "backbone"}  # The inputs describe it.
+    return {"digest": digest, "source": origin.source, "options": options, "inputs": origin.inputs} | episodes
 
 
 class Store(Protocol):

@@ -95,7 +95,7 @@ def compare(
 
 def _begin(folder: Path, source: str, arms: dict[str, Settings], budget: dict[str, Any]) -> dict[str, dict[str, float]]:
     """Each arm's cost. It is measured once and kept, so that a comparison at equal time resumes with the same steps."""
-    plan = budget | {name: set_up(source, settings).settings.given() for name, settings in arms.items()}
+    plan = budget | {name: set_up(source, settings).settings_identity for name, settings in arms.items()}
     if not (folder / _PLAN).exists():
         runs.claim(folder)
         measured = {name: _cost_of_a_step(set_up(source, settings)) for name, settings in arms.items()}

@@ -62,6 +62,12 @@ class Experiment:
         origin = origin_of(self.data.test)
         return {"source": origin.source, "digest": origin.digest}
 
+    @property
+    def settings_identity(self) -> dict[str, Any]:
+        """Likewise, for work whose every part loads the backbone afresh."""
+        settings, backbone = self.settings.given(), origin_of(self.data.test).inputs.get("backbone")
+        return settings | ({"backbone": {"name": settings["backbone"], "files": backbone["files"]}} if backbone else {})
+
     def fit(self, **options: Any) -> None:
         """Train by the plan. The commands say in their own words if training did not help."""
         with warnings.catch_warnings(action="ignore", category=NoImprovementWarning):

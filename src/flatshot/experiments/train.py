@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from flatshot import datasets, ranks, runs
-from flatshot.backbones.recorded import reopen
+from flatshot.backbones.recorded import as_named, reopen
 from flatshot.checkpoints import read_latest
 from flatshot.errors import FlatshotError
 from flatshot.evaluation import Evaluation
@@ -131,16 +131,18 @@ def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStac
     before = earlier["settings"] | {"steps": settings["steps"]}
     if settings.get("delta") == earlier.get("chosen_delta", "none was chosen"):
         before["delta"] = settings["delta"]
+    if "backbone" in before and "backbone" in settings:
+        before["backbone"] = settings["backbone"]  # Its files decide, when it is opened as the run recorded it.
     runs.require_same(folder, {"data": earlier["data"], "settings": before}, now)
     if not earlier["data"]["digest"]:
         _require_no_sign_of_change(folder, description, experiment)
     if is_finished and description["settings"]["steps"] == settings["steps"]:
         runs.read_weights(folder, description)
         if backbone := description["data"]["inputs"].get("backbone"):
-            reopen(backbone)  # The result stands only if its files are unchanged.
+            reopen(as_named(backbone, settings["backbone"]))  # The result stands only if its files are unchanged.
         return {"result": description["result"]}
     if settings["steps"] < earlier["settings"]["steps"]:
-        runs.require_same(folder, earlier["settings"], before)
+        runs.require_same(folder, {"steps": earlier["settings"]["steps"]}, {"steps": settings["steps"]})
     if not _has_checkpoint(folder) and description["settings"]["steps"]:
         raise FlatshotError(f"{folder} has no checkpoint left to extend it from; choose another folder")
     return earlier | {"settings": earlier["settings"] | {"steps": settings["steps"]}}

@@ -32,7 +32,7 @@ def tune(
     if not start:
         raise FlatshotError("every rate and radius is fixed by an option, so there is nothing to tune")
     ranges = {name: _RANGES.get(name, (value / 10, value * 5)) for name, value in start.items()}
-    study = _open_study(folder, {"data": default.data_identity, **default.settings.given()}, start)
+    study = _open_study(folder, {"data": default.data_identity, **default.settings_identity}, start)
 
     def objective(trial: Any) -> float:
         values = {name: trial.suggest_float(name, *bounds, log=True) for name, bounds in ranges.items()}

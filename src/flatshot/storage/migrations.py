@@ -22,13 +22,14 @@ def upgraded(name: str, contents: dict[str, Any]) -> dict[str, Any]:
         case "begun.json":
             return _with_unknown_digest(contents)
         case "plan.json":
-            return contents | {"plan": _with_unknown_digest(contents["plan"])}
+            plan = {key: _with_unknown_files(value) for key, value in contents["plan"].items()}
+            return contents | {"plan": _with_unknown_digest(plan)}
     return contents
 
 
 def upgraded_study(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings that a study was begun with. They have no number, and format 1 shows in their `data`."""
-    return _with_unknown_digest(settings) if isinstance(settings["data"], str) else settings
+    return _with_unknown_files(_with_unknown_digest(settings)) if isinstance(settings["data"], str) else settings
 
 
 def upgraded_identity(checkpoint: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,12 +55,20 @@ def _with_unknown_digest(record: dict[str, Any]) -> dict[str, Any]:
     return record | {"data": {"source": record["data"], "digest": ""}}
 
 
+def _with_unknown_files(settings: Any) -> Any:
+    has_backbone = isinstance(settings, dict) and "backbone" in settings
+    return settings | {"backbone": {"name": settings["backbone"], "files": ""}} if has_backbone else settings
+
+
 def _completed(earlier: Any, now: Any) -> Any:
     if isinstance(earlier, list) and isinstance(now, list) and len(earlier) == len(now):
         return list(map(_completed, earlier, now))
     if not (isinstance(earlier, Mapping) and isinstance(now, Mapping)):
         return earlier
-    recorded = {key: value for key, value in earlier.items() if _is_comparable(key, value)}
+    # Format 1 said nothing of tasks that have no origin.
+    recorded = {key: value for key, value in earlier.items() if not (key == "data" and value is None)}
+    if isinstance(backbone := earlier.get("backbone"), Mapping):  # It knew a backbone by other means.
+        recorded["backbone"] = {"name": backbone["name"], "files": ""}
     if "own_co_learner" in earlier:
         del recorded["head"]  # It was only a guess.
     if "white" in now:
@@ -67,8 +76,3 @@ def _completed(earlier: Any, now: Any) -> Any:
     if "source" in earlier:
         recorded["digest"] = ""
     return {key: _completed(recorded[key], value) if key in recorded else value for key, value in now.items()}
-
-
-def _is_comparable(key: str, value: Any) -> bool:
-    """Format 1 said nothing of tasks that have no origin, and knew a backbone by other means."""
-    return not ((key == "data" and value is None) or (key == "backbone" and isinstance(value, Mapping)))
