@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from release_runs import COMMANDS, array_model, arrays, fit_arrays, write_scans
+from release_runs import COMMANDS, QUICK, array_model, arrays, fit_arrays, write_scans
 
 import flatshot as fs
 from flatshot import runs
@@ -118,3 +118,44 @@ def test_fit_does_not_go_on_with_scans_that_are_now_read_in_another_range():
     earlier = migrations.upgraded_identity({"format": 1, "identity": {"data": scans}}, now)
     with pytest.raises(fs.FlatshotError, match="white = 65535, not 4095"):
         runs.require_same(Path("checkpoints"), earlier, now)
+
+
+def as_format_1(folder, edit):
+    """The records in `folder` as format 1 has them, with `edit` applied to every mapping in them."""
+
+    def earlier(record):
+        return edit({key: earlier(value) for key, value in record.items()}) if isinstance(record, dict) else record
+
+    for path in Path(folder).rglob("*.json"):
+        contents = earlier(json.loads(path.read_text())) | {"format": 1}
+        for record in (contents, contents.get("plan", {})):
+            if path.name in ("begun.json", "plan.json") and "data" in record:
+                record["data"] = record["data"]["source"]
+        path.write_text(json.dumps(contents))
+    for path in Path(folder).rglob("*.checkpoint"):
+        saved = torch.load(io.BytesIO(path.read_bytes()[32:]))
+        torch.save(saved | {"format": 1, "identity": earlier(saved["identity"])}, payload := io.BytesIO())
+        path.write_bytes(hashlib.sha256(payload.getvalue()).digest() + payload.getvalue())
+
+
+@pytest.mark.parametrize("has_copies", [True, False])
+@pytest.mark.parametrize(
+    ("command", "more", "key"),
+    [
+        ("train --method maml", "--steps 2", "steps"),
+        ("compare --methods maml --sweep inner-lr=0.1,0.2 --seeds 1", "--seeds 2", "seeds"),
+    ],
+)
+def test_work_whose_queries_counted_copies_goes_on_with_fewer(command, more, key, has_copies, run, refused):
+    if has_copies:
+        shutil.copy("scans/tissue0/0.png", "scans/tissue0/1.png")
+    command += f" scans --ways 2 --steps 1 --pretrain-steps 1 --out out {QUICK}"
+    run(command)
+    as_format_1(
+        "out", lambda each: each | {name: each[name] + 1 for name in each.keys() & {"queries", "train_queries"}}
+    )
+    command = f"{command} {more}"
+    if has_copies:
+        assert run(command)[key] == run(command)[key] == 2
+    else:
+        assert "train_queries = 3, not 2" in refused(command)

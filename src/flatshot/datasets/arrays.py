@@ -53,7 +53,8 @@ def from_arrays(
     with noting_copies(copies) as notes:
         classes, size, recorded = plan(sizes_of(members), {}, EpisodeSize(), **options)
     store, inputs = _store(examples)
-    return replace(Labelled(store, members, classes, inputs, digest=digest).tasks("", size, **recorded), notes=notes)
+    labelled = Labelled(store, members, classes, inputs, digest=digest, copies=copies)
+    return replace(labelled.tasks("", size, **recorded), notes=notes)
 
 
 def _from_groups(
@@ -131,7 +132,7 @@ def _from_images(dataset: Any, shape: Sequence[int], **options: Unpack[SplitOpti
     inputs = image_inputs(shape, white=white)
     for number in np.flatnonzero(brightest).tolist():  # The 16-bit images, now that their range is known.
         pixels[number] = read_pixels(_pair(dataset, number)[0], inputs)
-    labelled = Labelled(Pixels(torch.from_numpy(pixels)), members, classes, inputs, digest=digest)
+    labelled = Labelled(Pixels(torch.from_numpy(pixels)), members, classes, inputs, digest=digest, copies=copies)
     return replace(labelled.tasks("", size, **recorded), notes=notes + white_notes(white, brightest))
 
 

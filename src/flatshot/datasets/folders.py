@@ -107,7 +107,7 @@ def load_folder(
         classes, size, recorded = plan(sizes_of(members), given, EpisodeSize(), **options)
     training = (members[name] for name in classes["train"])
     white = (prepared_as or {}).get("white") or fit_white(images.brightest, training, images.paths)
-    labelled = replace(images.decoded(image_inputs(shape, white=white), classes), members=members)
+    labelled = replace(images.decoded(image_inputs(shape, white=white), classes), members=members, copies=copies)
     if pretrained:
         labelled, recorded = pretrained.of_images(labelled), recorded | pretrained.options()
     splits = labelled.tasks(str(folder), size, **recorded, image_size=list(shape[1:]), channels=shape[0])

@@ -79,10 +79,12 @@ class Labelled:
     """Of the examples and their classes as given, before anything was fitted to them or computed from them."""
     key_of: KeyOf | None = None
     """Given for examples that may turn up again in another folder or file."""
+    copies: int = 0
 
     def tasks(self, source: str, size: EpisodeSize, **options: Any) -> Splits:
         """The three splits, with an origin that records `size` and `options`."""
-        return split_pool(self, self.classes, Origin(source, size.options() | options, self.inputs, self.digest))
+        origin = Origin(source, size.options() | options, self.inputs, self.digest, copies=self.copies)
+        return split_pool(self, self.classes, origin)
 
     def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> ClassTasks:
         options = origin.options

@@ -35,6 +35,8 @@ class Origin:
     """The classes or groups of "val" and "test", for data that can be recognised by its `marks`."""
     marks: dict[str, list[int]] = field(default_factory=dict, repr=False)
     """The content keys of a few examples of each training class, which find it again in data that has changed."""
+    copies: int = 0
+    """How many images were left out as exact copies of others."""
 
 
 class Tasks(ABC):
@@ -87,7 +89,8 @@ def identity_of(tasks: Tasks) -> dict[str, Any]:
         name: int(count) for name, count in size.items() if isinstance(count, Integral)
     }
     options = {name: value for name, value in origin.options.items() if name != "backbone"}  # The inputs describe it.
-    return {"digest": digest, "source": origin.source, "options": options, "inputs": origin.inputs} | episodes
+    data = {"digest": digest, "source": origin.source, "copies": origin.copies}
+    return data | {"options": options, "inputs": origin.inputs} | episodes
 
 
 class Store(Protocol):

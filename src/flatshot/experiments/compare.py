@@ -17,6 +17,7 @@ from flatshot.experiments.setup import Experiment, origin_of, seeded, set_up
 from flatshot.experiments.train import train
 from flatshot.experiments.tune import tune
 from flatshot.extras import need
+from flatshot.storage import migrations
 
 COMPARISON, _PLAN = "comparison.json", "plan.json"
 # A recipe may give a method its own values of these. Here all get the first method's.
@@ -60,7 +61,8 @@ def compare(
     first = set_up(source, next(iter(arms.values())))
     arms = {name: Settings(**first.settings.pick(*_COMMON)) | settings for name, settings in arms.items()}
     metric, results = "mse" if first.data.test.ways is None else "accuracy", []
-    measured = _begin(folder, source, arms, {"data": first.data_identity, "seconds": seconds, "trials": trials})
+    budget = {"data": first.data_identity, "seconds": seconds, "trials": trials}
+    measured = _begin(folder, source, arms, budget, first.copies)
 
     for name, settings in arms.items():
         place = Path(name.replace(" ", "-").replace("/", "-"))
@@ -93,7 +95,9 @@ def compare(
     return comparison
 
 
-def _begin(folder: Path, source: str, arms: dict[str, Settings], budget: dict[str, Any]) -> dict[str, dict[str, float]]:
+def _begin(
+    folder: Path, source: str, arms: dict[str, Settings], budget: dict[str, Any], copies: int
+) -> dict[str, dict[str, float]]:
     """Each arm's cost. It is measured once and kept, so that a comparison at equal time resumes with the same steps."""
     plan = budget | {name: set_up(source, settings).settings_identity for name, settings in arms.items()}
     if not (folder / _PLAN).exists():
@@ -101,7 +105,7 @@ def _begin(folder: Path, source: str, arms: dict[str, Settings], budget: dict[st
         measured = {name: _cost_of_a_step(set_up(source, settings)) for name, settings in arms.items()}
         runs.write_json(folder / _PLAN, {"plan": plan, "costs": measured})
     earlier = runs.read_json(folder / _PLAN)
-    runs.require_same(folder, earlier["plan"], plan)
+    runs.require_same(folder, migrations.allowing_for_copies(earlier["plan"], plan, copies), plan)
     return dict(earlier["costs"])
 
 

@@ -63,8 +63,12 @@ class Experiment:
         return {"source": origin.source, "digest": origin.digest}
 
     @property
+    def copies(self) -> int:
+        return origin_of(self.data.test).copies
+
+    @property
     def settings_identity(self) -> dict[str, Any]:
-        """Likewise, for work whose every part loads the backbone afresh."""
+        """For `runs.require_same` too, in work whose every part loads the backbone afresh."""
         settings, backbone = self.settings.given(), origin_of(self.data.test).inputs.get("backbone")
         return settings | ({"backbone": {"name": settings["backbone"], "files": backbone["files"]}} if backbone else {})
 

@@ -127,6 +127,7 @@ def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStac
         return now | {"recipe": experiment.recipe.given(), "named_method": asked.method}
 
     earlier, is_finished = runs.read_json(folder / BEGUN), (folder / runs.DESCRIPTION).exists()
+    earlier = migrations.allowing_for_copies(earlier, now, experiment.copies)
     description = runs.read_description(folder) if is_finished else {}
     before = earlier["settings"] | {"steps": settings["steps"]}
     if settings.get("delta") == earlier.get("chosen_delta", "none was chosen"):

@@ -32,7 +32,7 @@ def tune(
     if not start:
         raise FlatshotError("every rate and radius is fixed by an option, so there is nothing to tune")
     ranges = {name: _RANGES.get(name, (value / 10, value * 5)) for name, value in start.items()}
-    study = _open_study(folder, {"data": default.data_identity, **default.settings_identity}, start)
+    study = _open_study(folder, {"data": default.data_identity, **default.settings_identity}, start, default.copies)
 
     def objective(trial: Any) -> float:
         values = {name: trial.suggest_float(name, *bounds, log=True) for name, bounds in ranges.items()}
@@ -74,7 +74,7 @@ def _searchable(experiment: Experiment) -> dict[str, float | None]:
     }
 
 
-def _open_study(folder: Path, settings: dict[str, Any], start: dict[str, float]) -> Any:
+def _open_study(folder: Path, settings: dict[str, Any], start: dict[str, float], copies: int) -> Any:
     """A new study begins with the defaults, so that tuning cannot end worse than they validate."""
     optuna = need("optuna")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -88,7 +88,8 @@ def _open_study(folder: Path, settings: dict[str, Any], start: dict[str, float])
         storage=storage, pruner=pruner, study_name="flatshot", direction="maximize", load_if_exists=True
     )
     if "settings" in study.user_attrs:
-        runs.require_same(folder, migrations.upgraded_study(study.user_attrs["settings"]), settings)
+        earlier = migrations.upgraded_study(study.user_attrs["settings"])
+        runs.require_same(folder, migrations.allowing_for_copies(earlier, settings, copies), settings)
     study.set_user_attr("settings", settings)
     if not any(trial.state.name in ("COMPLETE", "PRUNED", "WAITING") for trial in study.trials):
         study.enqueue_trial(start)

@@ -8,6 +8,7 @@ from typing import Any
 
 # A run keeps the head and the norms that it was trained with. Its targets are decided when it is next used.
 _AS_TRAINED: dict[str, Any] = {"head_is_confirmed": True, "frozen_norms": [], "targets": None, "metric": None}
+_COUNTS = ("queries", "test_queries", "train_queries", "train_shots")
 
 
 def upgraded(name: str, contents: dict[str, Any]) -> dict[str, Any]:
@@ -43,6 +44,21 @@ def with_full_range(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return ({"white": 2**16 - 1} if inputs.get("kind") == "image" else {}) | dict(inputs)
 
 
+def allowing_for_copies(earlier: Mapping[str, Any], now: Mapping[str, Any], copies: int) -> dict[str, Any]:
+    """Format 1 counted copied images as examples. With `copies` left out, its episodes may have to be smaller."""
+    return _with_lower_counts(earlier, now) if copies and not earlier["data"]["digest"] else dict(earlier)
+
+
+def _with_lower_counts(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    lowered = dict(earlier)
+    for key in earlier.keys() & now.keys():
+        if isinstance(earlier[key], Mapping) and isinstance(now[key], Mapping):
+            lowered[key] = _with_lower_counts(earlier[key], now[key])
+        elif key in _COUNTS:
+            lowered[key] = min(earlier[key], now[key])
+    return lowered
+
+
 def signs_of_data(inputs: Mapping[str, Any], trained_classes: Collection[str]) -> dict[str, Any]:
     """What format 1 noted of its data's content, for want of a digest."""
     means = {
@@ -73,6 +89,8 @@ def _completed(earlier: Any, now: Any) -> Any:
         del recorded["head"]  # It was only a guess.
     if "white" in now:
         recorded = with_full_range(recorded)
+    if now.get("copies"):
+        recorded = _with_lower_counts(recorded, now)
     if "source" in earlier:
         recorded["digest"] = ""
     return {key: _completed(recorded[key], value) if key in recorded else value for key, value in now.items()}
