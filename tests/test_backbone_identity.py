@@ -1,9 +1,13 @@
 """Work goes on with the same backbone wherever it lies, and with no other."""
 
+import json
 from pathlib import Path
 
 import pytest
-from tiny_backbones import save
+from tiny_backbones import save, save_sentence_model
+
+from flatshot import FlatshotError
+from flatshot.backbones import Backbone
 
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder", "pictures")
 QUICK = "--ways 2 --episodes 4 --validation-episodes 2 --meta-batch 1 --path plain --out out"
@@ -38,3 +42,30 @@ def test_a_moved_backbone_is_found_when_another_has_taken_its_place(run, monkeyp
     save("vit")
     monkeypatch.setenv("FLATSHOT_BACKBONE", "moved")
     assert run("evaluate out")["accuracy"] == result["accuracy"]
+
+
+@pytest.fixture
+def snapshot(monkeypatch):
+    """Where an offline hub cache keeps the files of `maker/model`."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "hub")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    model, commit = Path("hub/models--maker--model"), "a" * 40
+    (model / "refs").mkdir(parents=True)
+    (model / "refs/main").write_text(commit)
+    return model / "snapshots" / commit
+
+
+def test_offline_a_sentence_model_is_not_mistaken_for_a_plain_one(snapshot):
+    save_sentence_model(snapshot, "cls")
+    assert Backbone("maker/model").describe()["pooling"] == "sentence-transformers"
+    (snapshot / "modules.json").unlink()
+    with pytest.raises(FlatshotError, match="does not show whether"):
+        Backbone("maker/model")
+
+
+def test_offline_a_plain_model_that_was_downloaded_whole_is_read(snapshot):
+    save("bert", snapshot)
+    files = {path.name: {"size": path.stat().st_size, "blob_id": "b" * 40} for path in snapshot.iterdir()}
+    (trees := snapshot.parents[1] / "trees").mkdir()
+    (trees / f"{snapshot.name}.json").write_text(json.dumps({"format_version": 1, "files": files}))
+    assert Backbone("maker/model").describe()["pooling"] == "mean"

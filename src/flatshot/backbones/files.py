@@ -79,6 +79,22 @@ def find(name: str, revision: str | None = None) -> Files:
     return download(files.revision, without_safe_weights, _PICKLED_WEIGHTS)
 
 
+def require_no_missing_modules(files: Files) -> None:
+    """Offline, only the hub's list of files tells a plain model from one whose `modules.json` was never fetched.
+
+    A snapshot's download keeps that list, and is checked against it. transformers fetches single files without it.
+    """
+    if files.revision is None or files.module_folders:
+        return
+    try:
+        need("huggingface_hub").get_cached_repo_tree(files.name, revision=files.revision)
+    except need("huggingface_hub.errors").CachedRepoTreeNotFoundError:
+        raise FlatshotError(
+            "the cache does not show whether it has sentence-transformers modules; "
+            "load it once with a connection, or give a folder that holds all its files"
+        ) from None
+
+
 def whereabouts(recorded: str, digest: str | None = None) -> str:
     """Where the backbone that a run names is now. Its `digest` shows if another has taken its place."""
     moved = os.environ.get("FLATSHOT_BACKBONE")

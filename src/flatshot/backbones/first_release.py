@@ -62,8 +62,10 @@ def last_blocks(backbone: str, blocks: int, outputs: int, *, width: int = 32) ->
 
 
 def _as_trained(name: str, blocks: int, side: int | None) -> Backbone:
+    with loading(name):
+        folder = str(find(name).folder)  # Offline, what that release cached is all there is to go by.
     try:
-        today, then = Backbone(name, side=side), Backbone(name, side=side, pooling="mean")
+        today, then = Backbone(folder, side=side), Backbone(name, side=side, pooling="mean")
         pooling = _pooling(today, then)
     except FlatshotError as error:
         raise FlatshotError(f"the run was trained on wrong features of {name}, so train again: {error}") from error

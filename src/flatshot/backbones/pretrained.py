@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from flatshot.backbones.colours import Colours
 from flatshot.backbones.encoders import Encoder, Kind, Pooling, SentenceEncoder, TransformersEncoder
-from flatshot.backbones.files import find, loading
+from flatshot.backbones.files import find, loading, require_no_missing_modules
 from flatshot.backbones.tail import Tail, blocks_of
 from flatshot.errors import FlatshotError, require_count
 from flatshot.extras import need
@@ -51,6 +51,8 @@ class Backbone(nn.Module):
             else:
                 self.encoder = TransformersEncoder(files.folder, kind)
             self.kind, self.side = self.encoder.kind, None
+            if self.kind == "text" and pooling is None:
+                require_no_missing_modules(files)
             if self.kind == "image":
                 read_settings = need("transformers").ImageProcessingMixin.get_image_processor_dict
                 self.processor, _ = read_settings(files.folder / first_module)
