@@ -44,8 +44,8 @@ def array_model():
     return torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
 
 
-def fit_arrays(steps, checkpoints, x=None):
-    data = fs.datasets.from_arrays(arrays()[0] if x is None else x, arrays()[1], ways=2)
+def fit_arrays(steps, checkpoints, x=None, **options):
+    data = fs.datasets.from_arrays(arrays()[0] if x is None else x, arrays()[1], ways=2, **options)
     learner = fs.Learner(array_model(), "cml", outer_lr=0.01, engine=fs.Engine("plain"))
     plan = {"validate_every": 2, "validation_episodes": 3, "schedule": "constant", "checkpoints": checkpoints}
     return learner.fit(data.train, steps, validate=data.val, **plan)

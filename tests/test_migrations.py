@@ -86,8 +86,8 @@ def test_an_unfinished_run_ends_as_it_would_have(run):
 
 
 def test_fit_goes_on_from_checkpoints_and_what_they_recorded_still_counts():
-    with pytest.raises(fs.FlatshotError, match=r"shape = \[3\], not \[2\]"):
-        fit_arrays(6, "arrays-checkpoints", arrays()[0][:, :2])
+    with pytest.raises(fs.FlatshotError, match="split_seed = 0, not 1"):
+        fit_arrays(6, "arrays-checkpoints", split_seed=1)
     history = fit_arrays(6, "arrays-checkpoints").history
     assert [row["loss"] for row in history] == pytest.approx(ANSWERS["arrays-extended"], rel=1e-4)
     assert ["best_step" in row for row in history] == [False, False, True]
