@@ -29,7 +29,7 @@ def levels_of(image: Image.Image) -> NDArray[Any] | None:
         if not _has_deep_colour(upper):
             return None
         high = np.asarray(upper)
-    if not np.array_equal(high, image):  # It was edited, or turned to another frame, after it was opened.
+    if not np.array_equal(high, np.asarray(image)):  # It was edited, or turned to another frame, after it was opened.
         return None
     return high[..., :3].astype(np.uint16) << 8 | _low_bytes(file)
 

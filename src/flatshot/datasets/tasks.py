@@ -89,7 +89,7 @@ def identity_of(tasks: Tasks) -> dict[str, Any]:
         name: int(count) for name, count in size.items() if isinstance(count, Integral)
     }
     options = {name: value for name, value in origin.options.items() if name != "backbone"}  # The inputs describe it.
-    data = {"digest": digest, "source": origin.source, "copies": origin.copies}
+    data = {"digest": digest, "source": origin.source, "copies": origin.copies or None}
     return data | {"options": options, "inputs": origin.inputs} | episodes
 
 
