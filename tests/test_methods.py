@@ -165,12 +165,13 @@ def test_what_means_nothing_is_refused_with_the_reason(name, settings, message):
         fs.method(name, **settings)
 
 
-def test_a_head_that_never_runs_is_refused_and_another_can_be_named():
+def test_a_layer_that_never_runs_is_not_taken_for_the_head_and_cannot_be_named():
     model, episodes = make("mlp")
+    expected = gradient_of(fs.Learner(model, "anil"), episodes)
     model.spare = nn.Linear(4, 3).double()
+    assert_close(gradient_of(fs.Learner(model, "anil"), episodes)[: len(expected)], expected)
     with pytest.raises(fs.FlatshotError, match=r"'spare' never runs.*head="):
-        fs.Learner(model, "anil").backward(episodes)
-    assert fs.Learner(model, "anil", head="head").backward(episodes).isfinite()
+        fs.Learner(model, "anil", head="spare").backward(episodes)
 
 
 def test_the_guide_to_a_new_method_runs(tmp_path, monkeypatch):

@@ -17,13 +17,13 @@ ONE_STEP = fs.method("maml", inner_steps=1, inner_lr=0.3)
 PATHS = ["tuned", "plain"]
 
 
-def by_hand(model, episodes):
+def by_hand(model, episodes, criterion=F.cross_entropy):
     """One step of MAML in ordinary autograd, on copies of whatever the model writes to."""
     theta, total = dict(model.named_parameters()), 0
 
     def loss(weights, x, y):
         copies = {name: tensor.clone() for name, tensor in (*weights.items(), *model.named_buffers())}
-        return F.cross_entropy(functional_call(model, copies, x), y)
+        return criterion(functional_call(model, copies, x), y)
 
     for support_x, support_y, query_x, query_y in zip(*episodes.support[:2], *episodes.query[:2], strict=True):
         gradients = torch.autograd.grad(loss(theta, support_x, support_y), list(theta.values()), create_graph=True)
@@ -80,6 +80,100 @@ def test_a_predictor_stays_as_it_is_while_its_learners_layers_change():
     model.head = nn.Identity()
     np.testing.assert_array_equal(predictor.predict_proba(episodes.query_x[0]), before)
     assert model.body[1].calls == 1 and isinstance(model.head, nn.Identity)
+
+
+class Auxiliary(nn.Linear):
+    def forward(self, x):
+        outputs = super().forward(x)
+        self.penalty = outputs.square().mean()
+        self.kept[:] = [outputs.abs().mean()]
+        return outputs
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_loss_reads_what_its_own_pass_left_in_the_model(path):
+    layer = Auxiliary(WIDTH, WIDTH)
+    model, episodes, layer.kept = Net(layer, nn.Tanh()).double(), episodes_of(vectors, 2), []
+
+    def loss(outputs, y):
+        return F.cross_entropy(outputs, y) + layer.penalty + layer.kept[0]
+
+    learner = fs.Learner(model, ONE_STEP, loss=loss, engine=fs.Engine(path))
+    first, second = gradient_of(learner, episodes), gradient_of(learner, episodes)
+    assert_close([first, second], [by_hand(model, episodes, loss)] * 2)
+    assert learner.inspect(episodes).kind == "classes"
+
+
+class Caching(nn.Linear):
+    def forward(self, x):
+        weight = self.weight.tanh() if self.training else self.cache.setdefault("weight", self.weight.tanh())
+        return x @ weight
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_cache_never_outlives_the_weights_that_filled_it(training):
+    layer = Caching(WIDTH, WIDTH)
+    model, episodes, layer.cache = Net(layer).double().train(training), episodes_of(vectors, 1), {}
+    learner = fs.Learner(model, ONE_STEP, engine=fs.Engine("plain"))
+    learner.step(episodes)
+    cached = learner(episodes)
+    layer.forward = lambda x: x @ layer.weight.tanh()
+    assert_close(cached, learner(episodes))
+
+
+def test_state_in_a_frozen_parameter_or_in_the_loss_advances_once_a_step():
+    class Drifting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, outputs, y):
+            self.calls += 1
+            return self.calls.clone() * F.cross_entropy(outputs, y)
+
+    layer = Apply(lambda x: x + layer.count.data.add_(1).clone())
+    layer.count = nn.Parameter(torch.zeros(()), requires_grad=False)
+    learner, episodes = fs.Learner(Net(linear(), layer).double(), ONE_STEP, loss=Drifting()), episodes_of(vectors, 2)
+    learner.step(episodes), learner.step(episodes), learner.evaluate(episodes)
+    assert layer.count == learner.loss.function.calls == 2
+
+
+def test_a_batch_norm_with_its_own_forward_takes_its_training_branch():
+    class Renorm(nn.BatchNorm1d):
+        def forward(self, x):
+            return self.weight * (x - (x.mean(0) if self.training else self.running_mean)) + self.bias
+
+    model, episodes = Net(linear(), Renorm(WIDTH), nn.Tanh()).double(), episodes_of(vectors, 2)
+    assert_close(gradient_of(fs.Learner(model, ONE_STEP, norm="transductive"), episodes), by_hand(model, episodes))
+
+
+def test_a_frozen_network_outside_the_model_keeps_its_statistics():
+    teacher = nn.BatchNorm1d(WAYS).double().requires_grad_(False).eval()
+    model, episodes = nn.Sequential(make("mlp")[0], Apply(lambda x: teacher(x))), episodes_of(vectors, 2)
+
+    def loss(outputs, y):
+        return F.cross_entropy(teacher(outputs), y)
+
+    assert_close(gradient_of(fs.Learner(model, ONE_STEP, loss=loss), episodes), by_hand(model, episodes, loss))
+
+
+def test_a_model_that_differentiates_its_input_trains():
+    class Force(nn.Sequential):
+        def forward(self, x):
+            x = x.detach().requires_grad_()
+            return torch.autograd.grad(super().forward(x).sum(), x, create_graph=True)[0]
+
+    model, episodes = Force(linear(), nn.Tanh(), nn.Linear(WIDTH, 1, bias=False)).double(), episodes_of(vectors, 2)
+    assert_close(gradient_of(fs.Learner(model, ONE_STEP), episodes), by_hand(model, episodes))
+
+
+def test_stored_statistics_come_from_every_class_however_the_examples_are_ordered():
+    y = torch.arange(5).repeat(1, 8)
+    model, x = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 5)), y[..., None].float()
+    learner = fs.Learner(model, ONE_STEP, engine=fs.Engine("plain"))
+    for _ in range(40):
+        learner.step(fs.Episodes(x, y, x, y))
+    assert model[0].running_mean.item() == pytest.approx(2, abs=0.3)
 
 
 def test_stored_statistics_follow_training_unless_they_are_in_use_or_the_step_fails():

@@ -148,6 +148,54 @@ def test_spare_outputs_are_left_out_for_tasks_and_episodes_alike():
     assert_close([learner.evaluate(data.test, 6).scores, learner.evaluate(episodes).scores], [expected, expected])
 
 
+def test_outputs_are_spare_only_if_the_first_episodes_left_them_so():
+    def accuracy(first_classes):
+        learner, first = echo(), torch.arange(first_classes)[None]
+        learner.backward(both(logits(first, 4), first))
+        y = torch.tensor([[0, 1]])
+        return learner.evaluate(both(logits(y, 4) + 2 * logits(y * 0 + 3, 4), y)).accuracy
+
+    assert (accuracy(2), accuracy(4)) == (1, 0)
+
+
+def test_a_learner_trained_on_more_ways_scores_fewer_alike_from_tasks_and_episodes():
+    data = fs.datasets.from_arrays(torch.randn(120, 4), torch.arange(120) // 10, ways=4, queries=5)
+    learner, fewer = fs.Learner(nn.Linear(4, 4), STILL, engine=fs.Engine("plain")), data.test.resized(1, 5, ways=2)
+    learner.step(data.train.sample(2))
+    drawn = fewer.sample(6)
+    for episodes in (drawn, fs.Episodes(*drawn.support[:2], *drawn.query[:2])):
+        assert_close(learner.evaluate(episodes).scores, learner.evaluate(fewer, 6).scores)
+
+
+def test_the_label_that_is_ignored_is_the_one_that_the_loss_ignores_now():
+    loss, y = nn.CrossEntropyLoss(ignore_index=2), torch.tensor([[0, 1, 2, 2]])
+    learner, episodes = echo(loss=loss), both(logits(y.clamp(max=1), 3), y)
+    assert learner.evaluate(episodes).accuracy == 1
+    loss.ignore_index = -100
+    assert learner.evaluate(episodes).accuracy == 0.5
+
+
+def test_values_after_classes_are_refused_under_the_default_loss():
+    learner, y = echo(), torch.tensor([[0, 1]])
+    learner.backward(both(x := logits(y, 2), y))
+    with pytest.raises(fs.FlatshotError, match="first targets were classes"):
+        learner.backward(both(x, x))
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda outputs, y: (outputs - y).square().mean(),
+        lambda outputs, y: (outputs - y[:, None]).square().mean(),
+        lambda outputs, y: (outputs[:, 0] - y).square().mean(),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_the_users_own_loss_pairs_each_output_with_its_target_however_it_is_written(loss, dtype):
+    x, y = torch.randn(1, 6, 1).double(), torch.randint(9, (1, 6)).to(dtype)
+    assert_close(echo(loss=loss).outer_loss(both(x, y)), (x[..., 0] - y).square().mean())
+
+
 def test_classes_that_tasks_share_are_all_possible_though_a_task_lacks_some():
     learner = echo()
     learner.backward(both(logits(y := torch.tensor([[0, 2, 2], [1, 1, 0]]), 3), y))
@@ -243,7 +291,7 @@ class HeadFirst(nn.Module):
         return self.after(self.head(self.body(x).tanh()))
 
 
-@pytest.mark.parametrize("after", [lambda x: x, lambda x: x.log_softmax(1), lambda x: x / 0.1])
+@pytest.mark.parametrize("after", [lambda x: x, lambda x: x.log_softmax(1), lambda x: x / 0.1, torch.tanh])
 def test_the_head_is_found_wherever_it_was_declared(after):
     model, episodes = HeadFirst(after).double(), episodes_of(vectors)
     found, named = (fs.Learner(model, "anil", head=head, engine=fs.Engine("plain")) for head in (None, "head"))

@@ -89,6 +89,7 @@ USES = {
     "arithmetic": lambda x, read: x / read(),
     "an option": lambda x, read: x.clamp(max=read() / 4),
     "a branch": lambda x, read: x.sin() if read() > 1.5 else x.cos(),
+    "an index": lambda x, read: x[range(len(x))][:, np.roll(np.arange(WIDTH), int(read()))],
     "the wiring": lambda x, read: torch.sub(*[x.sin(), x.cos()][:: -1 if read() > 1.5 else 1]),
     "the queries alone": lambda x, read: x * read() if len(x) == 5 else x,
     "no_grad": partly_constant,

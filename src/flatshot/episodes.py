@@ -50,7 +50,8 @@ class Episodes:
 
     Inputs, targets and masks have shape `[tasks, examples, ...]`. Inputs may be tuples or dicts of such tensors. Masks
     are false on padding, which neither the loss nor batch norm sees. `context` is shared by all tasks, such as a graph
-    whose node numbers are the inputs, and is the model's last argument.
+    whose node numbers are the inputs, and is the model's last argument. `ways` says that each task numbers so many
+    classes of its own from 0, so that any further outputs of the model are spare.
     """
 
     support_x: Nested
@@ -60,6 +61,7 @@ class Episodes:
     support_mask: Tensor | None = None
     query_mask: Tensor | None = None
     context: Nested = None
+    ways: int | None = None
 
     def __post_init__(self) -> None:
         _check_shapes("support", self.support)
@@ -112,7 +114,7 @@ class Episodes:
 
     def _map(self, function: Callable[[Tensor], Tensor], context: Nested) -> "Episodes":
         support, query = map_tensors(function, (self.support, self.query))
-        return Episodes(support.x, support.y, query.x, query.y, support.mask, query.mask, context)
+        return Episodes(support.x, support.y, query.x, query.y, support.mask, query.mask, context, self.ways)
 
 
 def _check_shapes(part: str, examples: Examples) -> None:

@@ -14,8 +14,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from flatshot import keyed, methods, ranks, runs
 from flatshot.backbones.recorded import require_same_features
-from flatshot.core.targets import TargetSpec, ways_of_each
-from flatshot.datasets import GroupTasks, Origin, Tasks
+from flatshot.core.targets import TargetSpec
+from flatshot.datasets import Origin, Tasks
 from flatshot.engine import NORMS, Engine, Layout, Loss, LossFunction, Network, Workload, state
 from flatshot.engine.precision import arithmetic
 from flatshot.episodes import Episodes, Examples, map_tensors
@@ -145,10 +145,10 @@ class Learner(nn.Module):
         return outer.loss
 
     def outer_step(self, episodes: Episodes) -> tuple[Layout, list[OuterStep]]:
-        problem, workload, theta = self.prepare(episodes, training=True, trains=True)
-        with arithmetic(self.engine.precision, theta.device):
+        with arithmetic(self.engine.precision, self.device):
+            problem, workload, theta = self.prepare(episodes, training=True, trains=True)
             outer = MetaBatch(problem, workload, self.steps_taken).outer_step(theta)
-        self.advance_state(workload, 0, outer)
+            self.advance_state(workload, 0, outer)
         return problem.theta, [outer]
 
     def advance_state(self, workload: Workload, task: int, outer: OuterStep) -> None:
@@ -157,11 +157,15 @@ class Learner(nn.Module):
             return
         network, inputs = workload.network, workload.inputs
         if network.module is not self.assembly:
-            network = dataclasses.replace(network, module=self.assembly)
-        support: Examples = map_tensors(lambda tensor: tensor[task], inputs.support)
+            network = dataclasses.replace(network, module=self.assembly, loss=self.loss)
+
+        def forward(examples: Examples) -> None:
+            outputs = self.assembly(examples.x, inputs.context, each_layer_once=True)
+            if isinstance(self.loss.function, nn.Module) and self.loss.is_users_own and self.method.head == "linear":
+                self.loss(outputs.prediction, examples, outputs.structured)
+
         with arithmetic(self.engine.precision, inputs.keys.device):
-            forward = partial(self.assembly, each_layer_once=True)
-            state.advance(network, forward, support, inputs.context, inputs.keys[task])
+            state.advance(network, forward, map_tensors(lambda tensor: tensor[task], inputs.support), inputs.keys[task])
 
     def receive(self, layout: Layout, outer: OuterStep) -> None:
         """The end of `backward`, for a step that may have been found in a population."""
@@ -287,7 +291,7 @@ class Learner(nn.Module):
 
         def outputs_for(batch: Episodes) -> Tensor:
             outputs = predict(batch, inner_steps=inner_steps, norm=norm, predict_with=predict_with)
-            return without_spare(outputs, spec, ways or (ways_of_each(batch) if spec.is_episodic else None))
+            return without_spare(outputs, spec, batch, ways)
 
         scores: list[Tensor] = []
         for batch in batches:
@@ -312,12 +316,11 @@ class Learner(nn.Module):
         """What the targets are. The first call decides that, and confirms the head, by running the model."""
         if self.loss.spec is None:
             episodes = tasks if isinstance(tasks, Episodes) else self.placed(tasks).sample(_EPISODES_INSPECTED)
-            with torch.inference_mode(False), arithmetic("full", self.device):
+            with torch.inference_mode(False), torch.enable_grad(), arithmetic("full", self.device):
                 network = self.network(training=False)
-                spec = inspection.inspect(network, self.method, self._own(episodes), self._modes_at_first)
-            self.loss.spec = spec._replace(is_episodic=False) if isinstance(tasks, GroupTasks) else spec
+                self.loss.spec = inspection.inspect(network, self.method, self._own(episodes), self._modes_at_first)
             self._modes_at_first = {}
-        return self.loss.spec
+        return self.loss.spec_for(tasks.support_y if isinstance(tasks, Episodes) else None)
 
     def network(self, *, training: bool, norm: str | None = None) -> Network:
         return Network(self.assembly, self.loss, norm or self.norm, training, self.assembly.frozen_norms)

@@ -98,7 +98,8 @@ def _rebuild(
     learner.assembly.head_is_confirmed = saved["head_is_confirmed"]
     learner.assembly.frozen_norms = tuple(saved["frozen_norms"])
     if saved["targets"] is not None and learner.loss.name == saved["loss"]:
-        learner.loss.spec = TargetSpec.from_json(saved["targets"])
+        spec, known = TargetSpec.from_json(saved["targets"]), learner.loss.known
+        learner.loss.spec = spec if known is None or known.kind == spec.kind else None
     learner.steps_taken, learner.episodes_seen = saved["steps_taken"], saved["episodes_seen"]
     learner.origin, learner.trained_classes = saved["data"] and Origin(**saved["data"]), saved["trained_classes"]
     return learner

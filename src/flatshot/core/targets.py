@@ -21,11 +21,15 @@ class TargetSpec(NamedTuple):
     class_axis: int = 1
     """Where the classes are in one task's outputs, `[examples, ...]`."""
     ignored: tuple[int, ...] = ()
-    """Labels that the loss does not count."""
+    """Labels that the user's own loss does not count."""
     are_logits: bool = True
     """False if `binary` outputs are probabilities."""
+    is_aligned: bool = False
+    """Whether the user's own loss needs `[n, 1]` outputs reshaped to `[n]` targets, or the reverse, to pair them."""
     is_episodic: bool = False
-    """Whether each task numbers its own classes from 0, so that any further outputs are spare."""
+    """Whether the tasks are known each to number their own classes from 0."""
+    ways: int | None = None
+    """The classes of every one of the first tasks, if they all showed the same. Any further outputs are spare."""
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"shape": list(self.shape), "ignored": list(self.ignored)}
@@ -35,20 +39,18 @@ class TargetSpec(NamedTuple):
         return cls(**values)._replace(shape=tuple(values["shape"]), ignored=tuple(values["ignored"]))
 
 
-def ways_of_each(episodes: Episodes) -> Tensor | None:
-    """`[tasks]`, if every support set shows the classes 0, 1 and so on with no gap, and the queries no others."""
+def classes_shown(episodes: Episodes) -> Tensor:
+    """`[tasks]`: k where a support set shows the labels 0 to k − 1 and its queries have no others, and otherwise 0."""
     if episodes.support_y.is_floating_point() or episodes.support_y.ndim != 2:
-        return None
+        return episodes.support_y.new_zeros(len(episodes), dtype=torch.int64)
     support, query = (
         each.y.long() if each.mask is None else torch.where(each.mask, each.y.long(), -1)
         for each in (episodes.support, episodes.query)
     )
     labels = support.clamp(min=-1).sort().values
     ways = labels[:, -1] + 1
-    if episodes.support_mask is None and (ways != ways[0]).any():
-        return None
-    has_no_gap = (labels.diff(prepend=torch.full_like(labels[:, :1], -1)) <= 1).all()
-    return ways if has_no_gap and (ways > 1).all() and (query < ways[:, None]).all() else None
+    has_no_gap = (labels.diff(prepend=torch.full_like(labels[:, :1], -1)) <= 1).all(1)
+    return torch.where(has_no_gap & (ways > 1) & (query < ways[:, None]).all(1), ways, 0)
 
 
 def align(outputs: Tensor, targets: Tensor) -> Tensor:

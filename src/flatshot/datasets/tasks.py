@@ -165,6 +165,7 @@ class ClassTasks(Tasks):
             self.store[query.flatten(1)],
             labels.expand_as(query).flatten(1),
             context=self.context,
+            ways=self.ways,
         )
 
     def to(self, device: torch.device | str) -> Self:

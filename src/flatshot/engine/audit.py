@@ -15,7 +15,7 @@ from torch.autograd.graph import Node, disable_saved_tensors_hooks
 from flatshot.engine.derivatives import differentiate
 from flatshot.engine.graph_nodes import nodes_behind
 from flatshot.engine.memory import MemoryMeter
-from flatshot.engine.network import Measure, Probe
+from flatshot.engine.network import Measure, Probe, Task
 from flatshot.engine.norms import Statistics
 from flatshot.episodes import Examples, Nested, map_tensors, tensors_in
 from flatshot.errors import FlatshotError, UnsupportedModuleError
@@ -25,10 +25,12 @@ _FIRST_ORDER = "or use a first-order method"
 
 
 @torch.enable_grad()
-def first_outputs(probe: Probe) -> Any:
-    """The outputs for the support set, or an error that names the layer that fails."""
+def first_pass(probe: Probe) -> Task:
+    """A task whose support set has been run, or an error that names the layer that fails."""
+    task = probe.task()
     with _watching(probe):
-        return probe.task().support_outputs
+        _ = task.support_outputs
+    return task
 
 
 @torch.enable_grad()
@@ -48,7 +50,8 @@ def audit(probe: Probe, measure: Measure, *, second_order: bool) -> float:
     if network.norm != "transductive":
         _check_queries_are_independent(probe)
     input_bytes: int = sum(tensor.nbytes for tensor in tensors_in(probe.support.x))
-    return meter.total / input_bytes
+    copied_weights = 0 if network.is_stock else sum(weight.nbytes for weight in probe.weights)  # A trace makes none.
+    return (meter.total - copied_weights) / input_bytes
 
 
 def _refuse(probe: Probe, layer: nn.Module, reason: str) -> UnsupportedModuleError:
@@ -194,7 +197,6 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
     return bool(torch.isclose(claimed, measured, rtol=1e-4, atol=1e-6))
 
 
-@torch.no_grad()
 def _check_repeatable(probe: Probe, measure: Measure) -> None:
     """A pass is run again for each derivative, which is wrong unless it computes the same."""
     if not torch.isclose(measure(probe.task()), measure(probe.task()), rtol=1e-5, atol=0, equal_nan=True):
@@ -204,7 +206,6 @@ def _check_repeatable(probe: Probe, measure: Measure) -> None:
         )
 
 
-@torch.no_grad()
 def _check_queries_are_independent(probe: Probe) -> None:
     """The later queries must get the same outputs without the earlier ones."""
     queries = max(probe.query, _take(probe.support, slice(4)), key=lambda examples: len(examples.y))

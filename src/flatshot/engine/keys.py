@@ -30,7 +30,7 @@ def constant(value: object) -> Hashable | None:
     kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
-    if isinstance(value, Number):
+    if isinstance(value, Number | range):
         return kind, repr(value)
     return None
 

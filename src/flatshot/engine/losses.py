@@ -101,6 +101,21 @@ class Loss(nn.Module):
             function, options = function.func, function.keywords
         return Known(function, options) if any(function is each for each in _KNOWN) else None
 
+    @property
+    def is_users_own(self) -> bool:
+        return self.function is not None and self.known is None
+
+    def spec_for(self, targets: Tensor | None) -> TargetSpec:
+        """The spec, with the label that the loss ignores now. Refuses `targets` of another kind."""
+        spec, known = self.spec, self.known
+        assert spec is not None
+        if self.function is None and spec.kind == "classes" and targets is not None and targets.is_floating_point():
+            raise FlatshotError(
+                "this learner's first targets were classes, and these are floating-point; name the loss, such as "
+                "loss=F.cross_entropy for distributions over the classes, or make a new Learner for values"
+            )
+        return spec._replace(ignored=(known.ignore_index,)) if known and known.kind == "classes" else spec
+
     def forward(self, outputs: Tensor, examples: Examples, structured: Structured | None = None) -> Tensor:
         """The user's own loss gets `outputs` in the structure that the model gave them in."""
         known, (outputs, targets), mask = self.known, self._matched(outputs, examples.y), examples.mask
@@ -120,7 +135,7 @@ class Loss(nn.Module):
     def _matched(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """In the shapes and types that the loss takes."""
         if (known := self.known) is None:
-            return align(outputs, targets) if targets.is_floating_point() else outputs, targets
+            return align(outputs, targets) if self.spec and self.spec.is_aligned else outputs, targets
         if known.kind != "classes":
             return align(outputs, targets), targets.to(outputs.dtype)
         if self.spec is not None and self.spec.class_axis != 1:

@@ -15,15 +15,19 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from flatshot import keyed
 from flatshot.engine import fusion, stock
-from flatshot.engine.losses import Loss
+from flatshot.engine.losses import Loss, Structured
 from flatshot.engine.norms import NORMS, Statistics
 from flatshot.engine.randomness import KeyedRandomness
+from flatshot.engine.snapshot import Snapshot, own_state
 from flatshot.engine.stand_ins import StandIns
 from flatshot.episodes import Episodes, Examples, Nested, map_tensors
 from flatshot.errors import UnsupportedModuleError, require_known
 
+# Frozen parameters may be state that a layer writes to. Such ones are small, and a frozen base is not worth copying.
+_FROZEN_BYTES_COPIED = 32 * 2**20
+# The numbers of a task's random streams. Methods have those between.
+_SUPPORT, _QUERY, _LOSSES = 0, 1, 16
 _RECURRENT_KERNELS: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
 
 
@@ -40,6 +44,8 @@ class Network:
     """Whether it is known to run none of the user's Python, and so to write to nothing."""
     fused: bool = False
     autocast: torch.dtype | None = None
+    keys_each_draw: bool = True
+    """False is faster, for a pass whose random values do not matter."""
 
     def __post_init__(self) -> None:
         require_known("norm", self.norm, NORMS)
@@ -64,48 +70,65 @@ class Network:
         """Every parameter and buffer once, under its first name."""
         return dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
 
+    @cached_property
+    def _writable(self) -> list[Tensor]:
+        frozen = sorted((own for own in self.module.parameters() if not own.requires_grad), key=lambda own: own.nbytes)
+        totals = itertools.accumulate(own.nbytes for own in frozen)
+        small = (own for own, total in zip(frozen, totals, strict=True) if total <= _FROZEN_BYTES_COPIED)
+        return [*self.module.buffers(), *small]
+
     @contextmanager
-    def using(self, tensors: Mapping[str, Tensor], statistics: Statistics, key: Tensor) -> Iterator[None]:
+    def using(
+        self, tensors: Mapping[str, Tensor], statistics: Statistics, key: Tensor, stream: int = 0
+    ) -> Iterator[None]:
         """Within this, the module computes with `tensors`. Whatever it writes to itself is dropped afterwards."""
-        layers, replacements = self.layers, {id(own): tensors[name] for name, own in self.tensors.items()}
+        replacements = {id(own): tensors[name] for name, own in self.tensors.items()}
         if not self.is_stock:
-            replacements |= {id(own): replacements[id(own)].clone() for own in self.module.buffers()}
+            replacements |= {id(own): replacements[id(own)].clone() for own in self._writable}
             # A product copies a weight's derivatives too. `view_as_complex` cannot read a slice of a flat vector.
             replacements |= {id(own): replacements[id(own)] * 1 for own in self.tensors.values() if own.requires_grad}
         statistics.names = {id(replacements[id(own)]): name for name, own in self.tensors.items()}
+        states = {layer: self._state_of(layer, replacements, statistics) for layer in self.layers}
+        with self.running(Snapshot(states, has_contents=not self.is_stock), statistics, key, stream):
+            yield
+
+    @contextmanager
+    def running(self, snapshot: Snapshot, statistics: Statistics, key: Tensor, stream: int = 0) -> Iterator[None]:
+        """Within this the layers are as in `snapshot`, and PyTorch is repeatable and twice differentiable."""
         statistics.frozen = self.frozen_norms
-        states = [layer.__dict__ for layer in layers]
         with ExitStack() as stack:
             # The fused attention and recurrent kernels have no second derivative.
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
-            if any(isinstance(layer, nn.RNNBase) for layer in layers):
+            if any(isinstance(layer, nn.RNNBase) for layer in self.layers):
                 for backend in _RECURRENT_KERNELS:
                     stack.callback(setattr, backend, "enabled", backend.enabled)
                     backend.enabled = False
             if self.autocast is not None:
                 stack.enter_context(torch.autocast(key.device.type, self.autocast, cache_enabled=False))
             stack.enter_context(StandIns(statistics, self.fused))
-            stack.enter_context(KeyedRandomness(key))
+            if self.keys_each_draw:
+                stack.enter_context(KeyedRandomness(key, stream))
+            stack.enter_context(snapshot.restored())
             try:
-                for layer in layers:
-                    layer.__dict__ = self._state_of(layer, replacements, statistics)
                 yield
             except UnsupportedModuleError as error:
                 raise UnsupportedModuleError(f"{self.describe(self.culprit(error))} {error}") from None
-            finally:
-                for layer, state in zip(layers, states, strict=True):
-                    layer.__dict__ = state
 
     def _state_of(self, layer: nn.Module, replacements: dict[int, Tensor], statistics: Statistics) -> dict[str, Any]:
-        state = dict(layer.__dict__)
-        if not self.is_stock:
-            state |= {name: value.clone() for name, value in state.items() if type(value) is Tensor}
+        state = dict(layer.__dict__) if self.is_stock else own_state(layer)
         for slots in ("_parameters", "_buffers"):
             state[slots] = {name: replacements.get(id(own)) for name, own in state[slots].items()}
-        state["training"] = self.training and layer.training and not isinstance(layer, _BatchNorm)
+        state["training"] = self.training and layer.training
+        if isinstance(layer, _BatchNorm):
+            # PyTorch's own would only count batches in training, but a subclass may compute otherwise.
+            is_pytorchs = type(layer).forward.__module__.startswith("torch.")
+            state["training"] &= not (is_pytorchs or self.norm == "running" or self.is_frozen(layer))
         if self.fused and isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward:
             state.setdefault("forward", partial(fusion.run_sequential, layer, statistics))
         return state
+
+    def is_frozen(self, norm: _NormBase) -> bool:
+        return any(self.tensors.get(name) is norm.running_mean for name in self.frozen_norms if name in self.tensors)
 
     def culprit(self, error: BaseException) -> nn.Module:
         """The innermost layer that was running when `error` was raised."""
@@ -132,14 +155,15 @@ class Task:
         context: Nested,
         key: Tensor,
     ) -> None:
-        self.tensors, self.key, self.loss = tensors, key, network.loss
+        self.tensors, self.key = tensors, key
         self.support, self.query = _fill_padding(support), _fill_padding(query)
         self._network, self._context = network, context
         self.support_statistics = Statistics(network.norm, self.support.mask)
+        self._after: dict[int, tuple[Snapshot, dict[int, str]]] = {}
 
     @cached_property
     def support_outputs(self) -> Any:
-        return self._run(self.support.x, self.support_statistics, keyed.derive(self.key, 0))
+        return self._run(_SUPPORT, self.support.x, self.support_statistics)
 
     @cached_property
     def query_outputs(self) -> Any:
@@ -148,16 +172,33 @@ class Task:
             _ = self.support_outputs
             given = self.support_statistics.measured
         statistics = Statistics(self._network.norm, self.query.mask, given)
-        return self._run(self.query.x, statistics, keyed.derive(self.key, 1))
+        return self._run(_QUERY, self.query.x, statistics)
+
+    def loss(self, outputs: Tensor, examples: Examples, structured: Structured | None = None) -> Tensor:
+        """The user's own loss finds the layers as the pass left them, with its weights and any auxiliary loss."""
+        network, number = self._network, _QUERY if examples is self.query else _SUPPORT
+        with ExitStack() as stack:
+            if number in self._after:
+                statistics = Statistics("running" if network.norm == "running" else "transductive", None)
+                snapshot, statistics.names = self._after[number]
+                stack.enter_context(
+                    network.but(autocast=None).running(snapshot, statistics, self.key, _LOSSES + number)
+                )
+                stack.enter_context(_with_own_buffers(network.loss).restored())
+            loss: Tensor = network.loss(outputs, examples, structured)
+        return loss
 
     def with_support(self, rows: Tensor) -> "Task":
         """The same task with only these support examples."""
         return Task(self._network, self.tensors, take(self.support, rows), self.query, self._context, self.key)
 
-    def _run(self, x: Nested, statistics: Statistics, key: Tensor) -> Any:
+    def _run(self, number: int, x: Nested, statistics: Statistics) -> Any:
+        network = self._network
         x = map_tensors(torch.clone, x)  # An in-place first layer would otherwise change the data.
-        with self._network.using(self.tensors, statistics, key):
-            outputs = self._network.module(x, self._context)
+        with network.using(self.tensors, statistics, self.key, number):
+            outputs = network.module(x, self._context)
+            if network.loss.is_users_own:
+                self._after[number] = Snapshot({layer: vars(layer) for layer in network.layers}), statistics.names
         if self._network.autocast is not None:
             return map_tensors(lambda output: output.float() if output.is_floating_point() else output, outputs)
         return outputs
@@ -215,6 +256,12 @@ def call(model: nn.Module, x: Nested, context: Nested) -> Any:
     except TypeError:
         return model(x, *shared)
     return model(*args, **kwargs)
+
+
+def _with_own_buffers(loss: Loss) -> Snapshot:
+    return Snapshot(
+        {layer: own_state(layer) | {"_buffers": map_tensors(torch.clone, layer._buffers)} for layer in loss.modules()}
+    )
 
 
 def _fill_padding(examples: Examples) -> Examples:

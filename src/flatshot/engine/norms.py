@@ -112,7 +112,10 @@ class Statistics:
         if not training:
             self.asked_for.add(self.names.get(id(running_mean)))
         x = input.to(torch.promote_types(input.dtype, torch.float32))
-        moments = self.known(running_mean, running_var) or self.keep(self.measure(x))
+        if running_mean is not None and running_var is not None and not training and id(running_mean) not in self.names:
+            moments = Moments(running_mean, running_var)  # Of a frozen network outside the model, such as a teacher.
+        else:
+            moments = self.known(running_mean, running_var) or self.keep(self.measure(x))
         return rescale(x, *moments.affine(weight, bias, eps)).to(input.dtype)
 
     def instance_norm(

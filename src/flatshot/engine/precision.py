@@ -1,7 +1,8 @@
 """Holds PyTorch's arithmetic to the precision that was asked for, whatever the process or the caller has set."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,14 +12,20 @@ PRECISIONS = ("full", "tf32", "bf16")
 _BACKENDS: Any = torch.backends
 _ON_GPU = (_BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn, _BACKENDS.cuda.matmul)
 _ON_CPU = (_BACKENDS.mkldnn.conv, _BACKENDS.mkldnn.rnn, _BACKENDS.mkldnn.matmul)
+_IN_FORCE: ContextVar[tuple[str, torch.device] | None] = ContextVar("arithmetic", default=None)
+
+
+def arithmetic(precision: str, device: torch.device) -> AbstractContextManager[None]:
+    """Within this no autocast is on, and float32 is float32 unless `precision` is `tf32`."""
+    return nullcontext() if _IN_FORCE.get() == (precision, device) else _switched(precision, device)
 
 
 @contextmanager
-def arithmetic(precision: str, device: torch.device) -> Iterator[None]:
-    """Within this no autocast is on, and float32 is float32 unless `precision` is `tf32`."""
+def _switched(precision: str, device: torch.device) -> Iterator[None]:
     tf32 = precision == "tf32"
     wanted = dict.fromkeys(_ON_GPU, "tf32" if tf32 else "ieee") | dict.fromkeys(_ON_CPU, "ieee")
     with ExitStack() as stack:
+        stack.callback(_IN_FORCE.reset, _IN_FORCE.set((precision, device)))
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.callback(_set, {kernel: kernel.fp32_precision for kernel in wanted})

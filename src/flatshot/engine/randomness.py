@@ -29,16 +29,18 @@ class OperatorMode(TorchDispatchMode):
 
 
 class KeyedRandomness(OperatorMode):
-    """Gives each random operator, in order, its own stream below `key`."""
+    """Gives each random operator, in order, its own stream below `key`, or below its `stream`-th key."""
 
-    def __init__(self, key: Tensor) -> None:
+    def __init__(self, key: Tensor, stream: int | None = None) -> None:
         super().__init__()
-        self._key, self._count = key, itertools.count()
+        self._key, self._stream, self._count = key, stream, itertools.count()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
+        if self._stream is not None:  # Only now, since most passes draw nothing.
+            self._key, self._stream = keyed.derive(self._key, self._stream), None
         key = self._key + keyed.root("operator", next(self._count))
         if func is aten.bernoulli_.float:
             return _bernoulli_(key, *args)

@@ -17,6 +17,7 @@ from flatshot.engine.graph_nodes import nodes_behind, stray_leaf, users_function
 from flatshot.engine.keys import Key
 from flatshot.engine.network import Measure, Probe
 from flatshot.engine.programs import Programs, logger
+from flatshot.engine.randomness import keyed_generator
 from flatshot.engine.tape import BackwardRecorder, Recorder, Tape
 from flatshot.episodes import tensors_in
 from flatshot.errors import FlatshotError
@@ -127,18 +128,22 @@ class Survey:
         return self.found[request]
 
     def tape(self, request: Request) -> Tape:
+        if request not in self._tapes and self.traces is not None:
+            with suppress(RuntimeError):  # The code may expect other strides than the fused layers give.
+                self._tapes[request] = self._record(request, fused=True)
         if request not in self._tapes:
-            self._tapes[request] = self._record(request)
+            self._tapes[request] = tape = self._record(request, fused=False)
+            tape.is_opaque |= self.traces is not None
         return self._tapes[request]
 
-    def _record(self, request: Request) -> Tape:
-        probe = replace(self.probe, network=self.probe.network.but(fused=self.traces is not None))
-        with torch.set_grad_enabled(request.differentiated):
-            recorder = Recorder(tensors_in(probe.inputs))
+    def _record(self, request: Request, *, fused: bool) -> Tape:
+        probe = replace(self.probe, network=self.probe.network.but(fused=fused, keys_each_draw=False))
+        recorder = Recorder(tensors_in(probe.inputs))
+        with torch.set_grad_enabled(request.differentiated), keyed_generator(probe.key):
             with disable_saved_tensors_hooks(CHECKPOINTING), recorder:
                 measured = request.measure(probe.task())
             nodes = list(nodes_behind([measured]))
-            if self._trains and (stray := stray_leaf(nodes, probe.weights)) is not None:
+            if self._trains and (stray := stray_leaf(nodes, recorder.given_or_made())) is not None:
                 raise FlatshotError(
                     f"the model or the loss reads a trainable tensor of shape {list(stray.shape)} that would get no "
                     "gradient; make it a parameter of the model and read it from there, or freeze it with "

@@ -10,6 +10,7 @@ from numbers import Real
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
@@ -25,7 +26,8 @@ _READS_NO_VALUES = frozenset(
     {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
     | {getattr(Tensor, name) for name in _METHODS.split()}
     | {torch.is_floating_point, torch.is_complex, torch.numel, torch.result_type, torch._C._set_grad_enabled}
-    | {Tensor.__hash__, torch.ops.prim.device.default}
+    | {Tensor.__hash__}
+    | {torch.ops.prim.device.default, torch.ops.aten.detach.default}  # Autograd's own, seen only in a trace.
 )
 _FROM_PYTHON_VALUES = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})
 _ARITHMETIC = frozenset(
@@ -109,6 +111,11 @@ class Recorder(TorchFunctionMode):
         self.tape.is_opaque |= is_users or is_value
         return result
 
+    def given_or_made(self) -> list[Tensor]:
+        """Every tensor so far that is not from outside."""
+        outside = set(map(id, self.tape.outside))
+        return [tensor for _, tensor, _ in self._known.values() if id(tensor) not in outside]
+
     def _read(self, value: Any, call: list[Hashable]) -> Any:
         """Add `value` to `call`, and return what the function gets in its place."""
         if isinstance(value, Tensor):
@@ -125,6 +132,9 @@ class Recorder(TorchFunctionMode):
         if isinstance(value, tuple | list):
             call.append((type(value), len(value)))
             return getattr(value, "_make", type(value))([self._read(item, call) for item in value])
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            call.append((value.dtype, value.shape, value.tobytes()))
+            return value if self._outside is None else value.copy()  # A trace keeps it.
         call.append(key := constant(value))
         self.tape.is_opaque |= key is None
         return value

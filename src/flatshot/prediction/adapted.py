@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flatshot.engine import Batch, Engine, Loss, Network, Task
 from flatshot.engine.norms import Moments, Statistics
 from flatshot.engine.precision import arithmetic
-from flatshot.engine.state import Snapshot
+from flatshot.engine.snapshot import Snapshot
 from flatshot.engine.workload import Job
 from flatshot.episodes import Episodes, Nested, map_tensors
 from flatshot.errors import FlatshotError
@@ -88,7 +88,7 @@ def adapt_to(learner: "Learner", method: Method, x: Nested, y: Tensor, predict_w
 
     prediction = problem.prediction if predict_with == "head" else Prediction("co-learner")
     with _ONE_AT_A_TIME:
-        adapted = Adapted(twin.assembly, norm, prediction, weights, {}, Snapshot(twin.assembly))
+        adapted = Adapted(twin.assembly, norm, prediction, weights, {}, Snapshot.of(twin.assembly.modules()))
     statistics = Statistics(norm, None)
     features = adapted.run(x, statistics).features
     support = {f"norm{number:05}": torch.stack(moments) for number, moments in enumerate(statistics.measured)}
@@ -129,7 +129,12 @@ def output_shape(learner: "Learner", x: Nested) -> list[int]:
     """Of the model's outputs for one input."""
     with _ONE_AT_A_TIME, learner.assembly.bare():
         untouched = Adapted(
-            learner.assembly, learner.norm, Prediction(), tensors_of(learner), {}, Snapshot(learner.assembly)
+            learner.assembly,
+            learner.norm,
+            Prediction(),
+            tensors_of(learner),
+            {},
+            Snapshot.of(learner.assembly.modules()),
         )
     two = map_tensors(lambda each: each[:2], x)
     return list(untouched.run(two, Statistics(learner.norm, None)).prediction.shape[1:])

@@ -27,7 +27,7 @@ def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_wi
     method.require_predictor(predict_with)
     items = _labelled(reader, examples, y)
     x = _support_inputs(reader, items, learner.device)
-    knows_its_labels = learner.loss.spec is not None and not reader.inputs
+    knows_its_labels = not (learner.loss.spec is None or learner.loss.spec.is_episodic or reader.inputs)
     if learner.loss.spec is None:
         learner = _inspected(learner, reader.inputs, x, items.targets)
 
@@ -77,7 +77,7 @@ def _as_trained(
     if spec.kind == "classes":
         if len(shape) > 1:
             raise FlatshotError("a predictor gives one class for each input; for tags, call the learner on Episodes")
-        is_shared = not (spec.is_episodic or spec.is_floating or inputs)
+        is_shared = not (spec.is_episodic or spec.ways or spec.is_floating or inputs)
         return meanings.read_numbered_classes(y, shape[0]) if is_shared else meanings.read_shared_classes(inputs, y)
     if spec.kind == "binary":
         meaning, targets = meanings.read_binary(inputs, spec, y, math.prod(shape))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flatshot import runs
-from flatshot.engine.state import Snapshot
+from flatshot.engine.snapshot import Snapshot
 from flatshot.episodes import Nested, map_tensors
 from flatshot.errors import FlatshotError
 from flatshot.methods.measures import Prediction
@@ -110,7 +110,9 @@ def restore(learner: "Learner", about: dict[str, Any], tensors: dict[str, Tensor
     if tensors.keys() != tensors_of(learner).keys():
         raise FlatshotError("the predictor's weights do not fit the model")
     assembly = with_features(learner.assembly) if "features" in support else learner.assembly
-    adapted = Adapted(assembly, about["norm"], Prediction(**about["prediction"]), tensors, support, Snapshot(assembly))
+    adapted = Adapted(
+        assembly, about["norm"], Prediction(**about["prediction"]), tensors, support, Snapshot.of(assembly.modules())
+    )
     return Predictor(
         adapted, reader_of(learner), Meaning(**about["meaning"]), learner.describe(), _blanks(about["blanks"])
     )

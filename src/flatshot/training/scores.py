@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from flatshot.core.targets import TargetSpec, align
+from flatshot.core.targets import TargetSpec, align, classes_shown
 from flatshot.engine.losses import Loss, masked_mean, per_example, require_outputs_for
-from flatshot.episodes import Examples
+from flatshot.episodes import Episodes, Examples
 from flatshot.errors import FlatshotError
 
 METRICS = ("accuracy", "mse", "loss")
@@ -26,16 +26,16 @@ def as_metric(loss: Loss) -> MetricFunction:
     return lambda outputs, targets: loss(outputs, Examples(None, targets))
 
 
-def without_spare(outputs: Tensor, spec: TargetSpec, ways: int | Tensor | None) -> Tensor:
+def without_spare(outputs: Tensor, spec: TargetSpec, episodes: Episodes, ways: int | None) -> Tensor:
     """Outputs beyond the `ways` of all tasks are dropped, and those beyond a task's own can never win."""
-    if ways is None or spec.kind != "classes" or outputs.ndim != 3:
+    if spec.kind != "classes" or outputs.ndim != 3:
         return outputs
-    if isinstance(ways, int):
+    if ways := ways or episodes.ways:
         return outputs[..., :ways]
-    outputs = outputs[..., : int(ways.max())]
-    return outputs.masked_fill(
-        (torch.arange(outputs.shape[2]) >= ways.cpu()[:, None, None]).to(outputs.device), -torch.inf
-    )
+    shown = classes_shown(episodes).to(outputs.device)[:, None, None]
+    # Labels may also mean the same in every task, and then a class that a task lacks can still be predicted.
+    is_numbered = shown > 0 if spec.is_episodic else shown == (spec.ways or -1)
+    return outputs.masked_fill(is_numbered & (torch.arange(outputs.shape[2]).to(shown) >= shown), -torch.inf)
 
 
 def score(metric: str | MetricFunction, spec: TargetSpec, outputs: Tensor, query: Examples) -> Tensor:

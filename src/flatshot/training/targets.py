@@ -1,31 +1,60 @@
 """Decides what the targets are from the loss, which defines that, and never from shapes that might only coincide."""
 
+import warnings
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flatshot.core.targets import TargetSpec, ways_of_each
-from flatshot.engine.losses import Loss, Structured
-from flatshot.episodes import Episodes, Examples
+from flatshot.core.targets import TargetSpec, align, classes_shown
+from flatshot.engine.losses import Loss
+from flatshot.episodes import Episodes
 from flatshot.errors import FlatshotError
 
 _LABELS_TRIED = 16
 
 
-def decide(loss: Loss, episodes: Episodes, outputs: Tensor, structured: Structured | None) -> TargetSpec:
+Trial = Callable[[Tensor, Tensor], Tensor]
+"""The loss of made-up `(outputs, targets)`, shaped as those of the first task's support set."""
+
+
+def decide(loss: Loss, episodes: Episodes, outputs: Tensor, trial: Trial) -> TargetSpec:
     """`outputs` are the model's for the first task's support set."""
     y, known = episodes.support_y, loss.known
     spec = TargetSpec("other", tuple(y.shape[2:]), y.is_floating_point())
     if loss.function is None and spec.is_floating:
         spec = spec._replace(kind="values")
     elif loss.function is None:
-        spec = spec._replace(kind="classes", class_axis=_only_class_axis(outputs, y[0]), ignored=(-100,))
+        spec = spec._replace(kind="classes", class_axis=_only_class_axis(outputs, y[0]))
     elif known is not None:
-        ignored = (known.ignore_index,) if known.kind == "classes" else ()
-        spec = spec._replace(kind=known.kind, ignored=ignored, are_logits=known.function is not F.binary_cross_entropy)
+        spec = spec._replace(kind=known.kind, are_logits=known.function is not F.binary_cross_entropy)
+    elif (aligned := align(outputs, y[0])).shape != outputs.shape:
+        spec = spec._replace(is_aligned=not _pairs(trial, outputs, y[0]) and _pairs(trial, aligned, y[0]))
     elif not spec.is_floating:
-        spec = _tried_as_classes(spec, loss, episodes, outputs, structured) or spec
-    return spec._replace(is_episodic=spec.kind == "classes" and ways_of_each(episodes) is not None)
+        spec = _tried_as_classes(spec, episodes, outputs, trial) or spec
+    if spec.kind != "classes":
+        return spec
+    ways, *others = classes_shown(episodes).unique().tolist()
+    return spec._replace(is_episodic=episodes.ways is not None, ways=None if others or not ways else ways)
+
+
+def _pairs(trial: Trial, outputs: Tensor, targets: Tensor) -> bool:
+    """Whether the loss sets each output beside its own target. Broadcast against them all, it ignores their order."""
+    rising = torch.linspace(0.1, 0.9, outputs.numel()).to(outputs).view(outputs.shape)
+    steps = (torch.arange(targets.numel()) >= targets.numel() // 2).to(targets).view(targets.shape)
+    return _compare(trial, (rising, steps), (rising, steps.flip(0))) in (-1, 1)
+
+
+@torch.no_grad()
+def _compare(trial: Trial, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> int | None:
+    """1 if the loss prefers the `first`, −1 if the `second`, 0 if neither, and `None` if it cannot take them."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            one, other = trial(*first), trial(*second)
+        return 0 if one.isnan() or torch.isclose(one, other, rtol=1e-5, atol=0) else 1 if one < other else -1
+    except Exception:  # If the loss is at fault, the audit says so.
+        return None
 
 
 def _class_axes(outputs: Tensor, labels: Tensor) -> list[int]:
@@ -52,9 +81,7 @@ def _only_class_axis(outputs: Tensor, labels: Tensor) -> int:
             )
 
 
-def _tried_as_classes(
-    spec: TargetSpec, loss: Loss, episodes: Episodes, outputs: Tensor, structured: Structured | None
-) -> TargetSpec | None:
+def _tried_as_classes(spec: TargetSpec, episodes: Episodes, outputs: Tensor, trial: Trial) -> TargetSpec | None:
     """Whether the user's own loss rewards the output that a label numbers, and which labels it does not count."""
     support = episodes.support_y
     seen = (support if episodes.support_mask is None else support[episodes.support_mask]).unique().tolist()
@@ -64,28 +91,21 @@ def _tried_as_classes(
         beyond = [int(label) for label in seen if not 0 <= label < count]
         if count < 2 or len(beyond) > 1:
             continue
-        rewards = {
-            label: _reward(loss, outputs, structured, axis, torch.full_like(support[0], label)) for label in within
-        }
+        rewards = {label: _reward(trial, outputs, axis, torch.full_like(support[0], label)) for label in within}
         if min(rewards.values()) >= 0 and sum(rewards.values()) >= 2:
             ignored = (*beyond, *(label for label, reward in rewards.items() if not reward))
             return spec._replace(kind="classes", class_axis=axis, ignored=tuple(dict.fromkeys((-100, *ignored))))
     return None
 
 
-@torch.no_grad()
-def _reward(loss: Loss, outputs: Tensor, structured: Structured | None, axis: int, labels: Tensor) -> int:
+def _reward(trial: Trial, outputs: Tensor, axis: int, labels: Tensor) -> int:
     """1 if the loss is lower when the labels' own output is the largest than when the next one is, and −1 if higher."""
     count, label = outputs.shape[axis], int(labels.flatten()[0])
 
-    def when_largest(number: int) -> Tensor:
+    def with_largest(number: int) -> tuple[Tensor, Tensor]:
         # Valid as probabilities too, so that no loss is taken out of its range.
-        made = torch.full_like(outputs, 0.1 / (count - 1)).index_fill(axis, labels.new_tensor([number]).long(), 0.9)
-        value: Tensor = loss(made, Examples(None, labels), structured)
-        return value
+        made = torch.full_like(outputs, 0.1 / (count - 1))
+        return made.index_fill(axis, torch.tensor([number], device=made.device), 0.9), labels
 
-    try:
-        right, wrong = when_largest(label), when_largest((label + 1) % count)
-        return 0 if right.isnan() or torch.isclose(right, wrong, rtol=1e-4, atol=0) else 1 if right < wrong else -1
-    except Exception:  # Then it is no loss on class scores, and if it is at fault the audit says so.
-        return -1
+    preference = _compare(trial, with_largest(label), with_largest((label + 1) % count))
+    return -1 if preference is None else preference
