@@ -55,6 +55,8 @@ def simplify(module: fx.GraphModule) -> fx.GraphModule:
         if node.op != "call_function":
             continue
         _merge_views(node)
+        if node.target is aten.add.Tensor and not node.kwargs and isinstance(node.args[1], fx.Node):
+            node.args = tuple(sorted(node.args, key=_is_zeros))
         if _does_nothing(node) or (_only_copies(node) and not keeps_copies):
             node.replace_all_uses_with(node.args[0])
         elif (twin := earlier.setdefault((node.target, repr(node.args), repr(node.kwargs)), node)) is not node:
@@ -87,7 +89,15 @@ def _does_nothing(node: Any) -> bool:
     return node.target in _NO_OPS
 
 
+def _is_zeros(node: Any) -> bool:
+    """The second derivatives of ReLU and pooling add whole maps of them."""
+    return getattr(node, "target", None) in (aten.zeros.default, aten.zeros_like.default)
+
+
 def _only_copies(node: Any) -> bool:
+    if node.target is aten.add.Tensor and _is_zeros(node.args[1]):
+        before, after = node.args[0].meta["val"], node.meta["val"]
+        return bool(_shape(node) == _shape(node.args[0]) and before.dtype == after.dtype)
     if node.target in (aten.mul.Tensor, aten.mul.Scalar):
         return type(node.args[1]) is int and node.args[1] == 1 and node.args[0].meta["val"].is_floating_point()
     return node.target is aten.clone.default and not node.kwargs
