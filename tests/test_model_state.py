@@ -290,6 +290,19 @@ def test_a_head_that_is_replaced_trains_or_is_refused():
         replaced("meta-sgd", outputs=WAYS + 1)
 
 
+def test_a_layer_that_is_unfrozen_is_refused_if_the_users_optimiser_lacks_it():
+    model, episodes = make("frozen-and-unused")
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1)
+    learner = fs.Learner(model, ONE_STEP, optimizer=optimizer, engine=fs.Engine("plain"))
+    weight = model.body[2].weight.requires_grad_()
+    with pytest.raises(fs.FlatshotError, match=r"'model.body.2.weight'.*unfrozen"):
+        learner.step(episodes)
+    optimizer.add_param_group({"params": [weight]})
+    expected = weight.detach().clone()
+    learner.step(episodes)
+    assert_close(weight.detach(), expected - 0.1 * weight.grad)
+
+
 class Fourier(nn.Module):
     def __init__(self):
         super().__init__()

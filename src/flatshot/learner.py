@@ -96,7 +96,7 @@ class Learner(nn.Module):
         self._has_own_co_learner, self._has_own_optimizer = co_learner is not None, optimizer is not None
         self._outer_lr = outer_lr
         self._optimizer = None if optimizer is None else optimizers.adopt(optimizer, self, model)
-        self._known_parameters = list(self.parameters())
+        self._trainable_so_far = [parameter for parameter in self.parameters() if parameter.requires_grad]
         self._modes_at_first = {layer: layer.training for layer in model.modules()}
         if self.engine.distributed:
             self.load_state_dict(ranks.from_first(lambda: {key: each.cpu() for key, each in self.state_dict().items()}))
@@ -124,13 +124,14 @@ class Learner(nn.Module):
         return self._optimizer
 
     def _keep_optimizer_whole(self, parameters: dict[str, nn.Parameter]) -> None:
-        known = set(map(id, self._known_parameters))
-        if added := {name: parameter for name, parameter in parameters.items() if id(parameter) not in known}:
+        known = set(map(id, self._trainable_so_far))
+        trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        if added := {name: parameter for name, parameter in trainable.items() if id(parameter) not in known}:
             if self._has_own_optimizer:
                 optimizers.require_held(self.optimizer, added)
             elif self._optimizer is not None:
                 optimizers.follow(self._optimizer, list(parameters.values()))
-            self._known_parameters = list(parameters.values())
+            self._trainable_so_far = list(trainable.values())
 
     @property
     def default_schedule(self) -> str:

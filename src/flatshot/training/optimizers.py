@@ -37,10 +37,10 @@ def follow(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
 def require_held(optimizer: Optimizer, added: dict[str, nn.Parameter]) -> None:
     held = _held_by(optimizer)
     for name, parameter in added.items():
-        if parameter.requires_grad and parameter not in held:
+        if parameter not in held:
             raise FlatshotError(
-                f"{name!r} was added to the model after its optimiser was made, and would never train; "
-                "give it to learner.optimizer.add_param_group, or make a new Learner"
+                f"{name!r} was added to the model, or unfrozen, after its optimiser was made, and would "
+                "never train; give it to learner.optimizer.add_param_group, or make a new Learner"
             )
 
 
