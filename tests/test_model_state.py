@@ -104,6 +104,59 @@ def test_a_loss_reads_what_its_own_pass_left_in_the_model(path):
     assert learner.inspect(episodes).kind == "classes"
 
 
+def with_auxiliary_loss(method=ONE_STEP, **options):
+    layer = Auxiliary(WIDTH, WIDTH)
+    layer.kept, model = [], Net(layer, nn.Tanh()).double()
+    return fs.Learner(model, method, loss=lambda outputs, y: F.cross_entropy(outputs, y) + layer.penalty, **options)
+
+
+def test_a_copy_of_a_learner_has_the_auxiliary_loss_of_its_own_model():
+    learner, episodes = with_auxiliary_loss(), episodes_of(vectors, 2)
+    twin = copy.deepcopy(copy.deepcopy(learner))
+    assert_close(gradient_of(twin, episodes), gradient_of(learner, episodes))
+
+
+def test_padding_is_not_in_an_auxiliary_loss():
+    learner, padded = with_auxiliary_loss(), episodes_of(vectors, 2)
+    real = fs.Episodes(*(each[:, :4] for each in (*padded.support[:2], *padded.query[:2])))
+    masks = {"support_mask": torch.arange(6).expand(2, -1) < 4, "query_mask": torch.arange(5).expand(2, -1) < 4}
+    assert_close(gradient_of(learner, dataclasses.replace(padded, **masks)), gradient_of(learner, real))
+
+
+@pytest.mark.parametrize("method", [ONE_STEP, "protonet"])
+def test_terms_that_the_loss_uses_up_do_not_pile_up(method):
+    layer = Apply(lambda x: layer.terms.append(x.square().mean()) or x)
+    layer.terms, episodes = [], episodes_of(vectors, 2)
+
+    def loss(outputs, y):
+        total = F.cross_entropy(outputs, y) + sum(layer.terms)
+        layer.terms.clear()
+        return total
+
+    learner = fs.Learner(Net(linear(), layer).double(), method, loss=loss)
+    assert_close(gradient_of(learner, episodes), gradient_of(learner, episodes))
+    assert not layer.terms
+
+
+def test_a_loss_may_hold_the_model_and_penalise_its_gradient():
+    class Penalised(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, outputs, y):
+            loss = F.cross_entropy(outputs, y)
+            return loss + torch.autograd.grad(loss, self.model.head.bias, create_graph=True)[0].square().sum()
+
+    def written_out(outputs, y):
+        return F.cross_entropy(outputs, y) + (outputs.softmax(1) - F.one_hot(y, WAYS)).mean(0).square().sum()
+
+    model, episodes = make("mlp", tasks=2)
+    learner = fs.Learner(model, ONE_STEP, loss=Penalised(model))
+    assert_close(gradient_of(learner, episodes), by_hand(model, episodes, written_out))
+    assert learner.evaluate(episodes).mean == pytest.approx(float(learner.outer_loss(episodes)))
+
+
 class Caching(nn.Linear):
     def forward(self, x):
         weight = self.weight.tanh() if self.training else self.cache.setdefault("weight", self.weight.tanh())

@@ -188,12 +188,42 @@ def test_values_after_classes_are_refused_under_the_default_loss():
         lambda outputs, y: (outputs - y).square().mean(),
         lambda outputs, y: (outputs - y[:, None]).square().mean(),
         lambda outputs, y: (outputs[:, 0] - y).square().mean(),
+        lambda outputs, y: ((outputs - y) * y.log().exp() / y).square().mean(),
+        lambda outputs, y: F.mse_loss(outputs, y.double()),
     ],
 )
 @pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
-def test_the_users_own_loss_pairs_each_output_with_its_target_however_it_is_written(loss, dtype):
-    x, y = torch.randn(1, 6, 1).double(), torch.randint(9, (1, 6)).to(dtype)
-    assert_close(echo(loss=loss).outer_loss(both(x, y)), (x[..., 0] - y).square().mean())
+@pytest.mark.parametrize("shots", [1, 6])
+def test_the_users_own_loss_pairs_each_output_with_its_target_however_it_is_written(loss, dtype, shots):
+    x, y = torch.randn(1, 6, 1).double(), torch.randint(1, 9, (1, 6)).to(dtype)
+    learner, episodes = echo(loss=loss), fs.Episodes(x[:, :shots], y[:, :shots], x, y)
+    assert_close(learner.outer_loss(episodes), (x[..., 0] - y).square().mean(), tolerance=1e-5)
+    np.testing.assert_allclose(learner.adapt(x[0], y[0]).predict(x[0]), x[0, :, 0], strict=True)
+
+
+def test_a_model_that_ends_in_a_softmax_does_not_get_a_second_one():
+    chances = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.8, 0.1], [0.3, 0.1, 0.6]]).double()
+    predictor = echo(loss=lambda outputs, y: F.nll_loss(outputs.log(), y)).adapt(chances, list("abc"))
+    np.testing.assert_allclose(predictor.predict_proba(chances), chances, atol=1e-7)
+
+
+def test_examples_may_have_distributions_over_the_classes():
+    x = torch.randn(4, 3).double()
+    predictor = echo(loss=F.cross_entropy).adapt(x, x.softmax(1))
+    assert predictor.predict(x).tolist() == x.argmax(1).tolist()
+
+
+def test_binary_targets_may_come_in_a_column():
+    x = torch.tensor([[-2.0], [3.0]]).double()
+    assert echo(loss=nn.BCEWithLogitsLoss()).adapt(x, (x > 0).double()).predict(x).tolist() == [0, 1]
+
+
+def test_the_co_learner_goes_through_what_is_done_in_place_after_the_head():
+    model, episodes = HeadFirst(lambda x: x / 0.3).double(), episodes_of(vectors)
+    learner = fs.Learner(model, "cml", head="head", engine=fs.Engine("plain"))
+    expected = gradient_of(learner, episodes)
+    model.after = lambda x: x.div_(0.3)
+    assert_close(gradient_of(learner, episodes), expected)
 
 
 def test_classes_that_tasks_share_are_all_possible_though_a_task_lacks_some():

@@ -18,6 +18,7 @@ from flatshot.core.targets import TargetSpec
 from flatshot.datasets import Origin, Tasks
 from flatshot.engine import NORMS, Engine, Layout, Loss, LossFunction, Network, Workload, state
 from flatshot.engine.precision import arithmetic
+from flatshot.engine.snapshot import Snapshot
 from flatshot.episodes import Episodes, Examples, map_tensors
 from flatshot.errors import DivergedError, FlatshotError, require_count, require_known, require_rate
 from flatshot.evaluation import Evaluation, equal_batches
@@ -25,7 +26,7 @@ from flatshot.fitting import Fit, Plan, fit_together
 from flatshot.methods import Method, Reptile
 from flatshot.methods.assembly import Assembly
 from flatshot.methods.bilevel import AfterAdapting, Bilevel
-from flatshot.methods.measures import Prediction, QueryLoss
+from flatshot.methods.measures import Prediction, QueryLoss, to_class_means
 from flatshot.methods.outer import MetaBatch, OuterStep
 from flatshot.models import CoLearner, blueprint_of, seeded
 from flatshot.prediction import Predictor
@@ -85,7 +86,7 @@ class Learner(nn.Module):
         self.method = methods.method(method) if isinstance(method, str) else method
         with seeded(keyed.root(seed, "assembly")):
             self.assembly = Assembly(model, self.method, head, co_learner)
-        self.loss, self.norm, self.seed, self.engine = Loss(loss), norm, seed, engine or Engine()
+        self.loss, self.norm, self.seed, self.engine = Loss(loss).attach(model), norm, seed, engine or Engine()
         self.metric = metric
         self.steps_taken = self.episodes_seen = 0
         self.seconds_trained = 0.0
@@ -162,8 +163,12 @@ class Learner(nn.Module):
 
         def forward(examples: Examples) -> None:
             outputs = self.assembly(examples.x, inputs.context, each_layer_once=True)
-            if isinstance(self.loss.function, nn.Module) and self.loss.is_users_own and self.method.head == "linear":
-                self.loss(outputs.prediction, examples, outputs.structured)
+            if self.loss.is_users_own:  # It may keep state too, or use up what the model has collected for it.
+                scores, features = outputs.prediction, outputs.features
+                if self.method.head != "linear":
+                    scores = to_class_means(features, features, examples, int(examples.y.max()) + 1)
+                with Snapshot(self.loss.aliases(), has_contents=False).restored():
+                    self.loss(scores, examples, outputs.structured)
 
         with arithmetic(self.engine.precision, inputs.keys.device):
             state.advance(network, forward, map_tensors(lambda tensor: tensor[task], inputs.support), inputs.keys[task])
@@ -281,6 +286,8 @@ class Learner(nn.Module):
             require_known("metric", metric, METRICS)
         predict: Callable[..., Tensor] = self
         if (ways := getattr(tasks, "ways", None)) and needs_more_outputs(self, ways):
+            if metric == "loss" and self.loss.is_users_own:
+                raise FlatshotError("more ways than were trained cannot be scored by your own loss; name a metric")
             predict, norm = (
                 partial(predict_one_by_one, self),
                 norm or ("running" if self.norm == "running" else "support"),

@@ -76,7 +76,9 @@ def pac_bayes(learner: Learner, untrained: Learner, tasks: Tasks, *, draws: int 
         for key, number in zip(keys, numbers, strict=True):
             weights = theta + spread * keyed.normal(key, len(theta)).to(theta)
             nn.utils.vector_to_parameters(weights, [each for each in sampled.parameters() if each.requires_grad])
-            error += (1 - sampled.evaluate(tasks.sample(1, seed=learner.seed, first=number)).accuracy) / draws
+            error += (
+                1 - sampled.evaluate(tasks.sample(1, seed=learner.seed, first=number), metric="accuracy").accuracy
+            ) / draws
         divergence = float((theta - first).square().sum()) / (2 * spread**2)
         on_all_training_tasks = largest_rate(error, math.log(1 / risk_each) / draws)
         bound = largest_rate(on_all_training_tasks, (divergence + math.log(2 * math.sqrt(count) / risk_each)) / count)

@@ -90,13 +90,17 @@ class Batch:
         arguments = (adapted, self.keys + draw, *vector, *self._per_task, shared, *self._common)
         per_task = len(arguments) - len(self._common) - (shared.ndim == 1)
         function = partial(self._for_one_task, derivative, measure, len(vector))
-        traced = self._find(Request(measure, differentiated=derivative is not derivatives.value))
+        traced = self._find(Request(measure, self._needs_graph(derivative)))
         with torch.no_grad():
             if traced is not None:
                 extended = (*arguments, *traced.tensors)
                 if program := traced.programs.find(derivative, partial(function, traced), extended, per_task):
                     return program(*extended)
             return looped(partial(function, None), per_task)(*arguments)
+
+    def _needs_graph(self, derivative: Derivative) -> bool:
+        """The user's own loss may take a derivative itself, as a gradient penalty does."""
+        return derivative is not derivatives.value or self._network.loss.is_users_own
 
     def _for_one_task(
         self, derivative: Derivative, measure: Measure, vectors: int, traced: Traced | None, *arguments: Tensor
@@ -105,7 +109,7 @@ class Batch:
         vector, data = rest[:vectors], rest[vectors:]
         shared = data.pop(len(self._per_task))
         support, query, constants, context = map_tensors(lambda _: data.pop(0), self._structure)
-        with torch.set_grad_enabled(derivative is not derivatives.value):
+        with torch.set_grad_enabled(self._needs_graph(derivative)):
             weights = Weights(adapted.detach().requires_grad_(), shared.detach().requires_grad_())
             tensors = self.partition.adapted.unflatten(weights.adapted)
             tensors |= self.partition.shared.unflatten(weights.shared) | constants

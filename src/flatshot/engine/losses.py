@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +68,14 @@ class Structured:
         return whole
 
 
+@dataclass(frozen=True)
+class _Original:
+    layer: nn.Module
+
+    def __deepcopy__(self, memo: Any) -> "_Original":
+        return self
+
+
 class Loss(nn.Module):
     """`function`, or by default cross-entropy for classes and mean squared error for values."""
 
@@ -75,10 +83,21 @@ class Loss(nn.Module):
         super().__init__()
         if not (function is None or callable(function)):
             raise FlatshotError(f"loss must be a function such as torch.nn.functional.mse_loss, not {function!r}")
-        if isinstance(function, nn.Module) and any(p.requires_grad for p in function.parameters()):
-            raise FlatshotError("the loss has trainable parameters; move them into the model")
         self.function = function
         self.spec: TargetSpec | None = None
+        self.written_for: list[tuple[nn.Module, _Original]] = []
+        """Each layer of the model, beside the one that a closure reads in its place once the learner is copied."""
+
+    def attach(self, model: nn.Module) -> Self:
+        own = set(model.parameters())
+        if any(parameter.requires_grad and parameter not in own for parameter in self.parameters()):
+            raise FlatshotError("the loss has trainable parameters; move them into the model")
+        self.written_for = [(layer, _Original(layer)) for layer in model.modules()] if self.is_users_own else []
+        return self
+
+    def aliases(self) -> dict[nn.Module, dict[str, Any]]:
+        """The attributes that the original layers need for a closure to find this copy's in them."""
+        return {original.layer: vars(layer) for layer, original in self.written_for if original.layer is not layer}
 
     @property
     def name(self) -> str | None:

@@ -179,7 +179,7 @@ class Task:
         network, number = self._network, _QUERY if examples is self.query else _SUPPORT
         with ExitStack() as stack:
             if number in self._after:
-                statistics = Statistics("running" if network.norm == "running" else "transductive", None)
+                statistics = Statistics(network.norm, None, given=[] if network.norm == "support" else None)
                 snapshot, statistics.names = self._after[number]
                 stack.enter_context(
                     network.but(autocast=None).running(snapshot, statistics, self.key, _LOSSES + number)
@@ -187,6 +187,16 @@ class Task:
                 stack.enter_context(_with_own_buffers(network.loss).restored())
             loss: Tensor = network.loss(outputs, examples, structured)
         return loss
+
+    def for_loss(self) -> "Task":
+        """Without its padding, if the loss may read what a pass computed from all the rows."""
+        if not self._network.loss.is_users_own or (self.support.mask is None and self.query.mask is None):
+            return self
+        support, query = (
+            each if each.mask is None else take(each._replace(mask=None), each.mask)
+            for each in (self.support, self.query)
+        )
+        return Task(self._network, self.tensors, support, query, self._context, self.key)
 
     def with_support(self, rows: Tensor) -> "Task":
         """The same task with only these support examples."""
@@ -198,7 +208,8 @@ class Task:
         with network.using(self.tensors, statistics, self.key, number):
             outputs = network.module(x, self._context)
             if network.loss.is_users_own:
-                self._after[number] = Snapshot({layer: vars(layer) for layer in network.layers}), statistics.names
+                states = {layer: vars(layer) for layer in network.layers} | network.loss.aliases()
+                self._after[number] = Snapshot(states), statistics.names
         if self._network.autocast is not None:
             return map_tensors(lambda output: output.float() if output.is_floating_point() else output, outputs)
         return outputs

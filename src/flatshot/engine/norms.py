@@ -75,7 +75,9 @@ class Statistics:
         if self._given is None:
             return None
         if not isinstance(given := next(self._given, None), kind):
-            raise UnsupportedModuleError("runs for the queries but not for the support set; use norm='transductive'")
+            raise UnsupportedModuleError(
+                "runs for the queries or in the loss, but not for the support set; use norm='transductive'"
+            )
         return given
 
     def measure(self, x: Tensor) -> Moments:

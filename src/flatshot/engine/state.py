@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,15 +32,22 @@ def advance(network: Network, forward: Callable[[Examples], object], support: Ex
             layer.training = layer in live
         stack.enter_context(torch.set_grad_enabled(not network.is_stock))
         if not network.is_stock:
-            # So that no graph is kept, though a model may still differentiate its input.
-            for weight in (each for each in network.tensors.values() if each.requires_grad):
-                stack.callback(weight.requires_grad_)
-                weight.requires_grad_(False)
+            stack.callback(_drop_graphs, [*network.layers, *network.loss.modules()])
             # What a layer in `eval()` mode sets is a cache, which the next step would find stale.
             resting = [layer for layer in network.layers if not layer.training]
             stack.enter_context(Snapshot({layer: vars(layer) for layer in resting}).restored())
         stack.enter_context(keyed_generator(key))
         forward(Examples(map_tensors(torch.clone, support.x), support.y))
+
+
+def _drop_graphs(layers: list[nn.Module]) -> None:
+    """The pass has gradients on, since a model may take some itself. What it leaves must not keep their graph."""
+    holders: list[Any] = [holder for layer in layers for holder in (vars(layer), *vars(layer).values())]
+    for holder in holders:
+        places = list(holder) if type(holder) is dict else range(len(holder)) if type(holder) is list else ()
+        for place in places:
+            if isinstance(value := holder[place], Tensor) and value.grad_fn is not None:
+                holder[place] = value.detach()
 
 
 def live_norms(network: Network) -> Sequence[nn.Module]:

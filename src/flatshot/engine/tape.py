@@ -20,13 +20,13 @@ from flatshot.engine.keys import Key, constant, signature
 from flatshot.engine.randomness import OperatorMode
 from flatshot.episodes import map_tensors, tensors_in
 
-_PROPERTIES = "shape ndim dtype device layout requires_grad is_cpu is_cuda is_meta is_nested is_sparse is_leaf"
+_PROPERTIES = "shape ndim dtype device layout requires_grad is_cpu is_cuda is_meta is_nested is_sparse is_leaf _version"
 _METHODS = "size dim ndimension numel nelement __len__ element_size is_floating_point is_complex stride is_contiguous"
 _READS_NO_VALUES = frozenset(
     {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
     | {getattr(Tensor, name) for name in _METHODS.split()}
     | {torch.is_floating_point, torch.is_complex, torch.numel, torch.result_type, torch._C._set_grad_enabled}
-    | {Tensor.__hash__}
+    | {Tensor.__hash__, Tensor.is_inference}
     | {torch.ops.prim.device.default, torch.ops.aten.detach.default}  # Autograd's own, seen only in a trace.
 )
 _FROM_PYTHON_VALUES = frozenset({torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor})

@@ -166,11 +166,13 @@ class Assembly(nn.Module):
 
     def forward(self, x: Nested, context: Nested, *, each_layer_once: bool = False) -> Outputs:
         watched = {self.co_reads, self.head_name if self.uses_head else None, self.context and self.context.site}
-        calls: dict[str, list[tuple[Tensor, Any]]] = {name: [] for name in watched if isinstance(name, str)}
+        calls: dict[str, list[tuple[Tensor, Any, int]]] = {name: [] for name in watched if isinstance(name, str)}
         with ExitStack() as hooks:
             for name, seen in calls.items():
                 layer = self.model.get_submodule(name)
-                hooks.enter_context(layer.register_forward_hook(lambda _, x, y, seen=seen: seen.append((x[0], y))))
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, x, y, seen=seen: seen.append((x[0], y, _writes_to(y))))
+                )
             if (steer := self.context) is not None:
                 site = self.model.get_submodule(steer.site)
                 hooks.enter_context(site.register_forward_hook(lambda _, x, y: steer(y)))
@@ -183,9 +185,10 @@ class Assembly(nn.Module):
         if self.uses_head:
             features = (prediction if self.head_name is None else calls[self.head_name][-1][0]).flatten(1)
         if self.co_learner is not None and self.co_reads is not None:
-            read, written = calls[self.co_reads][-1]
+            read, written, writes = calls[self.co_reads][-1]
+            ends_there = written is prediction and writes == _writes_to(prediction) >= 0
             co_prediction = self.co_learner(read)
-            if self.co_reads == self.head_name and written is not prediction and not each_layer_once:
+            if self.co_reads == self.head_name and not ends_there and not each_layer_once:
                 co_prediction = self._finish(x, context, co_prediction, len(calls[self.co_reads]))
         return Outputs(prediction, features, co_prediction, structured)
 
@@ -204,6 +207,11 @@ class Assembly(nn.Module):
         count = itertools.count(1)
         with self.head.register_forward_hook(lambda *_: in_place_of_head if next(count) == head_calls else None):
             return self._call(x, context)[0]
+
+
+def _writes_to(output: Any) -> int:
+    """How many in-place operations it has had, or −1 if that is not counted."""
+    return output._version if isinstance(output, Tensor) and not output.is_inference() else -1
 
 
 def check_model(model: object) -> None:

@@ -1,6 +1,7 @@
 """What is computed from one task: its predictions and losses. The engine batches and differentiates these."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ class SupportLoss:
     minibatch: int | None = None
 
     def __call__(self, task: Task) -> Tensor:
+        task = task.for_loss()
         if self.minibatch is not None and self.minibatch < len(task.support.y):
             ranks = keyed.uniform(keyed.derive(task.key, 2), len(task.support.y))
             if task.support.mask is not None:
@@ -43,12 +45,13 @@ class Prediction:
     temperature: float = 1.0
 
     def __call__(self, task: Task) -> Tensor:
+        # The queries' pass comes last, since a hook may keep what the loss then reads.
+        known: Any = task.support_outputs.features if self.head in ("prototypes", "matching") else None
         outputs = task.query_outputs
         if self.head == "prototypes":
-            weight, bias = _class_mean_head(task, self.ways)
-            return F.linear(outputs.features, weight, bias) - torch.sum(outputs.features**2, 1, keepdim=True)
+            return to_class_means(outputs.features, known, task.support, self.ways)
         if self.head == "matching":
-            cosines = F.normalize(outputs.features, dim=1) @ F.normalize(task.support_outputs.features, dim=1).T
+            cosines = F.normalize(outputs.features, dim=1) @ F.normalize(known, dim=1).T
             return _votes(cosines / self.temperature, _membership(task.support, self.ways))
         prediction: Tensor = outputs.co_prediction if self.head == "co-learner" else outputs.prediction
         return prediction
@@ -63,8 +66,9 @@ class QueryLoss:
     head_weight: float = 1.0
 
     def __call__(self, task: Task) -> Tensor:
-        outputs = task.query_outputs
-        loss: Tensor = task.loss(self.prediction(task), task.query, outputs.structured)
+        task = task.for_loss()
+        prediction, outputs = self.prediction(task), task.query_outputs
+        loss: Tensor = task.loss(prediction, task.query, outputs.structured)
         if self.head_weight != 1:
             loss = self.head_weight * loss
         if self.co_weight:
@@ -83,14 +87,18 @@ class ClassMeanHead:
     ways: int
 
     def __call__(self, task: Task) -> Tensor:
-        weight, bias = _class_mean_head(task, self.ways)
+        weight, bias = _class_mean_head(task.support_outputs.features, task.support, self.ways)
         return torch.cat([weight.flatten(), bias])
 
 
-def _class_mean_head(task: Task, ways: int) -> tuple[Tensor, Tensor]:
+def to_class_means(features: Tensor, of_support: Tensor, support: Examples, ways: int) -> Tensor:
+    """Minus the squared distance from each of `features` to each class's mean."""
+    return F.linear(features, *_class_mean_head(of_support, support, ways)) - torch.sum(features**2, 1, keepdim=True)
+
+
+def _class_mean_head(features: Tensor, support: Examples, ways: int) -> tuple[Tensor, Tensor]:
     """−‖f − c‖² is 2c·f − ‖c‖², up to a term that all classes share."""
-    features = task.support_outputs.features
-    membership = _membership(task.support, ways).to(features.dtype)
+    membership = _membership(support, ways).to(features.dtype)
     sizes = membership.sum(0)
     means = membership.T @ features / sizes.clamp(min=1)[:, None]
     return 2 * means, torch.where(sizes > 0, -means.square().sum(1), _IMPOSSIBLE)

@@ -119,6 +119,7 @@ def inspected(learner: "Learner", x: Nested, y: Tensor) -> "Learner":
     """A twin of a learner that has seen no episodes, which has decided on these examples what its targets are."""
     twin: Learner = _shallow_copy(learner)
     twin.assembly, twin.loss = _shallow_copy(learner.assembly), Loss(learner.loss.function)
+    twin.loss.written_for = learner.loss.written_for
     examples = map_tensors(lambda tensor: tensor[None], (x, y.to(learner.device)))
     with _ONE_AT_A_TIME:
         twin.loss.spec = twin.inspect(Episodes(*examples, *examples))._replace(is_episodic=True)

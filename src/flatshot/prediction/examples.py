@@ -51,6 +51,9 @@ def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_wi
                 targets = torch.tensor(meaning.outputs)[targets]
 
     adapted = adapt_to(learner, method, meaning.model_inputs(x), targets.to(learner.device), predict_with)
+    if learner.loss.is_users_own and meaning.classes and meaning.link is None:
+        scores = adapted(x).double()
+        meaning = replace(meaning, is_normalised=bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-4).all()))
     meaning = replace(meaning, group=items.groups[0] if items.groups else None)
     blanks = map_tensors(torch.ones_like, reader.read(items.take([0, 0])))
     return Predictor(adapted, reader, meaning, learner.describe(), blanks)
@@ -77,6 +80,8 @@ def _as_trained(
     if spec.kind == "classes":
         if len(shape) > 1:
             raise FlatshotError("a predictor gives one class for each input; for tags, call the learner on Episodes")
+        if spec.is_floating and isinstance(y[0], list):  # Each is a distribution over the outputs.
+            return meanings.Meaning(list(range(shape[0]))), meanings.read_values({}, x, y, shape[0])[1]
         is_shared = not (spec.is_episodic or spec.ways or spec.is_floating or inputs)
         return meanings.read_numbered_classes(y, shape[0]) if is_shared else meanings.read_shared_classes(inputs, y)
     if spec.kind == "binary":

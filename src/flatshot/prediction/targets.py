@@ -33,6 +33,8 @@ class Meaning:
     """The group of a table that the examples came from."""
     link: Literal["sigmoid", "identity"] | None = None
     """Set if each output gives the probability of a 1: of the second of two classes, or else of each value."""
+    is_normalised: bool = False
+    """Whether the classes' outputs are probabilities already."""
     outputs: list[int] | None = None
     """Which output stands for each class, if they are not the first ones."""
 
@@ -44,7 +46,8 @@ class Meaning:
             return (level + unit * outputs).reshape(-1, *self.shape)
         if self.link is not None:
             return torch.stack([1 - outputs.flatten(), outputs.flatten()], dim=1)
-        return outputs[:, self.outputs or slice(len(self.classes))].softmax(1)
+        outputs = outputs[:, self.outputs or slice(len(self.classes))]
+        return (outputs.clamp(min=1e-30).log() if self.is_normalised else outputs).softmax(1)
 
     def model_inputs(self, x: Nested) -> Nested:
         return x if self.place is None else beside(x, x.new_tensor(self.place))
@@ -60,7 +63,7 @@ def example_targets(inputs: dict[str, Any], loss: Loss, y: Any, outputs: int) ->
     else:
         are_floats = is_number and np.asarray(y).dtype.kind == "f"
     if loss.known is not None and loss.function is not None:
-        are_floats = loss.known.kind != "classes"
+        are_floats = loss.known.kind != "classes" or (is_number and np.size(y[0]) == outputs)
     return torch.zeros(
         len(y), *(np.shape(y[0]) if is_number else ()), dtype=torch.float32 if are_floats else torch.int64
     )
@@ -69,6 +72,7 @@ def example_targets(inputs: dict[str, Any], loss: Loss, y: Any, outputs: int) ->
 def read_outputs(spec: TargetSpec, y: Any, shape: list[int]) -> tuple[Meaning, Tensor]:
     """Under a loss that flatshot does not know, the answer is the model's own outputs, of this `shape`."""
     values = as_values(y)
+    shape = list(values.shape[1:]) if values[0].numel() == math.prod(shape) else shape
     return Meaning(None, shape=shape), values if spec.is_floating else values.long()
 
 
@@ -78,6 +82,7 @@ def read_binary(inputs: dict[str, Any], spec: TargetSpec, y: Any, outputs: int) 
     if outputs > 1 or (not isinstance(y[0], str) and ((as_values(y) > 0) & (as_values(y) < 1)).any()):
         meaning, targets = read_values({}, None, y, outputs)
         return replace(meaning, link=link), targets
+    y = [label[0] if isinstance(label, list) else label for label in y]
     meaning, targets = read_shared_classes(inputs, y) or read_numbered_classes(y, 2) or read_new_classes(y)
     if len(meaning.classes or ()) != 2:
         raise FlatshotError(

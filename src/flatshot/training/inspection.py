@@ -22,6 +22,7 @@ def inspect(network: Network, method: Method, episodes: Episodes, modes: Mapping
     """Settle the assembly's head and frozen norms, and decide the targets. `modes` are the layers' first ones."""
     assembly, loss = network.module, Loss(network.loss.function)
     assert isinstance(assembly, Assembly)
+    loss.written_for = network.loss.written_for
     trainable = {name: tuple(each.shape) for name, each in network.tensors.items() if each.requires_grad}
     probe = Probe.of(network.but(loss=loss), episodes, torch.tensor(0, device=episodes.support_y.device), trainable)
     with assembly.bare():
@@ -35,7 +36,7 @@ def inspect(network: Network, method: Method, episodes: Episodes, modes: Mapping
     def trial(outputs: Tensor, targets: Tensor) -> Tensor:
         return task.loss(outputs, Examples(None, targets), task.support_outputs.structured)
 
-    outputs = task.support_outputs.prediction.detach()
+    outputs = task.support_outputs.prediction
     outputs = outputs.new_zeros(len(outputs), max(2, ways)) if ways else outputs
     loss.spec = decide(loss, episodes, outputs, trial)
     loss.check(outputs, task.support)

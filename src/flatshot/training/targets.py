@@ -1,7 +1,9 @@
 """Decides what the targets are from the loss, which defines that, and never from shapes that might only coincide."""
 
+import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from flatshot.core.targets import TargetSpec, align, classes_shown
 from flatshot.engine.losses import Loss
-from flatshot.episodes import Episodes
+from flatshot.engine.randomness import OperatorMode
+from flatshot.episodes import Episodes, tensors_in
 from flatshot.errors import FlatshotError
 
 _LABELS_TRIED = 16
@@ -29,8 +32,8 @@ def decide(loss: Loss, episodes: Episodes, outputs: Tensor, trial: Trial) -> Tar
         spec = spec._replace(kind="classes", class_axis=_only_class_axis(outputs, y[0]))
     elif known is not None:
         spec = spec._replace(kind=known.kind, are_logits=known.function is not F.binary_cross_entropy)
-    elif (aligned := align(outputs, y[0])).shape != outputs.shape:
-        spec = spec._replace(is_aligned=not _pairs(trial, outputs, y[0]) and _pairs(trial, aligned, y[0]))
+    elif align(outputs, y[0]).shape != outputs.shape:
+        spec = spec._replace(is_aligned=_needs_aligning(trial, outputs, y[0]))
     elif not spec.is_floating:
         spec = _tried_as_classes(spec, episodes, outputs, trial) or spec
     if spec.kind != "classes":
@@ -39,22 +42,34 @@ def decide(loss: Loss, episodes: Episodes, outputs: Tensor, trial: Trial) -> Tar
     return spec._replace(is_episodic=episodes.ways is not None, ways=None if others or not ways else ways)
 
 
-def _pairs(trial: Trial, outputs: Tensor, targets: Tensor) -> bool:
-    """Whether the loss sets each output beside its own target. Broadcast against them all, it ignores their order."""
-    rising = torch.linspace(0.1, 0.9, outputs.numel()).to(outputs).view(outputs.shape)
-    steps = (torch.arange(targets.numel()) >= targets.numel() // 2).to(targets).view(targets.shape)
-    return _compare(trial, (rising, steps), (rising, steps.flip(0))) in (-1, 1)
+def _needs_aligning(trial: Trial, outputs: Tensor, targets: Tensor) -> bool:
+    """Whichever way the loss is written for, the other way fails, or sets every output against every target."""
+    if len(targets) == 1:
+        outputs, targets = (torch.cat([each] * 3) for each in (outputs, targets))
+    size = len(targets) * targets.numel()
+
+    def broadcasts(given: Tensor) -> float:
+        counter = _ResultsOfSize(size)
+        try:
+            with warnings.catch_warnings(action="ignore"), counter:
+                trial(given, targets)
+        except Exception:  # If the loss is at fault, the audit says so.
+            return math.inf
+        return counter.count
+
+    as_given, aligned = broadcasts(outputs), broadcasts(align(outputs, targets))
+    return aligned < as_given or (aligned == as_given and targets.is_floating_point())
 
 
-@torch.no_grad()
-def _compare(trial: Trial, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> int | None:
-    """1 if the loss prefers the `first`, −1 if the `second`, 0 if neither, and `None` if it cannot take them."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            one, other = trial(*first), trial(*second)
-        return 0 if one.isnan() or torch.isclose(one, other, rtol=1e-5, atol=0) else 1 if one < other else -1
-    except Exception:  # If the loss is at fault, the audit says so.
-        return None
+class _ResultsOfSize(OperatorMode):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size, self.count = size, 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.count += sum(tensor.numel() == self._size for tensor in tensors_in(result))
+        return result
 
 
 def _class_axes(outputs: Tensor, labels: Tensor) -> list[int]:
@@ -103,9 +118,15 @@ def _reward(trial: Trial, outputs: Tensor, axis: int, labels: Tensor) -> int:
     count, label = outputs.shape[axis], int(labels.flatten()[0])
 
     def with_largest(number: int) -> tuple[Tensor, Tensor]:
-        # Valid as probabilities too, so that no loss is taken out of its range.
+        # Valid as probabilities too, so that no loss is taken out of its range, and in the graph of the real outputs.
         made = torch.full_like(outputs, 0.1 / (count - 1))
-        return made.index_fill(axis, torch.tensor([number], device=made.device), 0.9), labels
+        return made.index_fill(axis, torch.tensor([number], device=made.device), 0.9) + 0 * outputs.nan_to_num(
+            0, 0, 0
+        ), labels
 
-    preference = _compare(trial, with_largest(label), with_largest((label + 1) % count))
-    return -1 if preference is None else preference
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            right, wrong = trial(*with_largest(label)), trial(*with_largest((label + 1) % count))
+        return 0 if right.isnan() or torch.isclose(right, wrong, rtol=1e-5, atol=0) else 1 if right < wrong else -1
+    except Exception:  # Then it is no loss on class scores.
+        return -1
