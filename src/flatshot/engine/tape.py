@@ -20,7 +20,10 @@ from flatshot.engine.keys import Key, constant, signature
 from flatshot.engine.randomness import OperatorMode
 from flatshot.episodes import map_tensors, tensors_in
 
-_PROPERTIES = "shape ndim dtype device layout requires_grad is_cpu is_cuda is_meta is_nested is_sparse is_leaf _version"
+_PROPERTIES = (
+    "shape ndim nbytes itemsize dtype device layout requires_grad _version "
+    "is_cpu is_cuda is_meta is_nested is_sparse is_leaf"
+)
 _METHODS = "size dim ndimension numel nelement __len__ element_size is_floating_point is_complex stride is_contiguous"
 _READS_NO_VALUES = frozenset(
     {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
