@@ -28,10 +28,16 @@ def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_wi
     items = _labelled(reader, examples, y)
     x = _support_inputs(reader, items, learner.device)
     knows_its_labels = not (learner.loss.spec is None or learner.loss.spec.is_episodic or reader.inputs)
-    if learner.loss.spec is None:
-        learner = _inspected(learner, reader.inputs, x, items.targets)
+    # A table's values are each predicted beside an anchor.
+    as_read = beside(x, x[0]) if "scale" in reader.inputs.get("target", {}) else x
+    shape = output_shape(learner, as_read) if method.head == "linear" else []
+    if learner.loss.spec is None and method.head == "linear":
+        like = meanings.example_targets(reader.inputs, learner.loss, items.targets, math.prod(shape))
+        learner = inspected(learner, as_read, like)
+    elif learner.loss.spec is None:
+        learner = inspected(learner, x, meanings.read_new_classes(items.targets)[1])
 
-    if method.head == "linear" and (trained := _as_trained(learner, reader.inputs, x, items.targets)):
+    if method.head == "linear" and (trained := _as_trained(learner, reader.inputs, x, items.targets, shape)):
         meaning, targets = trained
     else:
         meaning, targets = meanings.read_new_classes(items.targets)
@@ -40,7 +46,7 @@ def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_wi
             _require_room(x, len(rows), " once the classes are evened out")
             x, targets = map_tensors(lambda tensor: tensor[rows], (x, targets))
         if method.head == "linear":
-            outputs, classes = _shape_of(learner, reader.inputs, x)[0], meaning.classes or []
+            outputs, classes = shape[0], meaning.classes or []
             if len(classes) > outputs or "group" in reader.inputs:
                 if predict_with != "head":
                     raise FlatshotError("the co-learner predicts for no more classes than it was trained on")
@@ -59,23 +65,11 @@ def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_wi
     return Predictor(adapted, reader, meaning, learner.describe(), blanks)
 
 
-def _shape_of(learner: "Learner", inputs: dict[str, Any], x: Nested) -> list[int]:
-    """A table's values are each predicted beside an anchor."""
-    return output_shape(learner, beside(x, x[0]) if "scale" in inputs.get("target", {}) else x)
-
-
-def _inspected(learner: "Learner", inputs: dict[str, Any], x: Nested, y: Any) -> "Learner":
-    if learner.method.head != "linear":
-        return inspected(learner, x, meanings.read_new_classes(y)[1])
-    targets = meanings.example_targets(inputs, learner.loss, y, math.prod(_shape_of(learner, inputs, x)))
-    return inspected(learner, beside(x, x[0]) if "scale" in inputs.get("target", {}) else x, targets)
-
-
 def _as_trained(
-    learner: "Learner", inputs: dict[str, Any], x: Nested, y: Any
+    learner: "Learner", inputs: dict[str, Any], x: Nested, y: Any, shape: list[int]
 ) -> tuple[meanings.Meaning, Tensor] | None:
     """What the examples' targets are to the model's own outputs, unless they are classes that are new to it."""
-    spec, shape = learner.loss.spec, _shape_of(learner, inputs, x)
+    spec = learner.loss.spec
     assert spec is not None
     if spec.kind == "classes":
         if len(shape) > 1:
