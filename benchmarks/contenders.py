@@ -113,7 +113,7 @@ def torch_func(model: nn.Module, episodes: fs.Episodes, work: Workload, matching
     theta = [parameter.detach() for parameter in model.parameters()]
     if not episodes.support_y.is_cuda:
         return lambda: direction(meta_gradient, theta, matching)
-    from flatshot.engine.cuda_graph import CudaGraph
+    from flatshot.engine.runtime.cuda_graph import CudaGraph
 
     graph = CudaGraph(lambda point: direction(meta_gradient, point, matching), theta)
     return lambda: graph(theta)

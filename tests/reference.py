@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from flatshot import keyed
+from flatshot.core import prng
 from flatshot.engine.randomness import KeyedRandomness
 
 NORM_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.InstanceNorm2d, nn.LayerNorm, nn.GroupNorm)
@@ -117,7 +117,7 @@ class Reference:
         if self.recipe.adapts == "context":
             site = model.get_submodule(self.net.context.site)
             hooks.append(site.register_forward_hook(lambda *call: self.steer(weights, call[2])))
-        with KeyedRandomness(keyed.derive(key, 0 if on_support else 1)), sdpa_kernel(SDPBackend.MATH):
+        with KeyedRandomness(prng.derive(key, 0 if on_support else 1)), sdpa_kernel(SDPBackend.MATH):
             outputs = model(**x) if isinstance(x, dict) else model(x)
         for hook in hooks:
             hook.remove()
@@ -158,7 +158,7 @@ class Reference:
     def support_loss(self, weights, task, step):
         x, y, key = task["support_x"], task["support_y"], task["key"] + step
         if self.recipe.solver == "reptile":
-            rows = keyed.uniform(keyed.derive(key, 2), len(y)).topk(4).indices
+            rows = prng.uniform(prng.derive(key, 2), len(y)).topk(4).indices
             x, y = {name: part[rows] for name, part in x.items()} if isinstance(x, dict) else x[rows], y[rows]
         _, outputs, co_outputs = self.run(weights, x, key, on_support=True)
         co_loss = self.recipe.gamma * self.loss(co_outputs, y) if self.recipe.co_mode == "adapts" else 0
@@ -273,7 +273,7 @@ def split(episodes):
     def row(value, task):
         return {name: part[task] for name, part in value.items()} if isinstance(value, dict) else value[task]
 
-    keys = keyed.derive(keyed.root(0, "dropout", 0), torch.arange(len(episodes)))
+    keys = prng.derive(prng.root(0, "dropout", 0), torch.arange(len(episodes)))
     fields = ("support_x", "support_y", "query_x", "query_y")
     return [
         {field: row(getattr(episodes, field), task) for field in fields} | {"key": key} for task, key in enumerate(keys)

@@ -14,7 +14,6 @@ import torch
 from PIL import Image
 
 import flatshot as fs
-from flatshot import runs
 from flatshot.cli import main
 
 QUICK = "--width 2 --meta-batch 2 --episodes 8 --validation-episodes 3 --validate-every 2 --path plain"
@@ -52,7 +51,6 @@ def fit_arrays(steps, checkpoints, x=None, **options):
 
 
 if __name__ == "__main__":
-    assert runs.FORMAT == 1
     write_scans()
     answers = {}
     for name, command in COMMANDS.items():
@@ -62,7 +60,7 @@ if __name__ == "__main__":
     # What a kill leaves: the run's start and a checkpoint. `answers` has how it would have ended.
     shutil.rmtree("unfinished")
     main(f"{COMMANDS['unfinished']} --steps 2 --out unfinished".split())
-    for name in (runs.DESCRIPTION, runs.WEIGHTS, runs.METRICS):
+    for name in ("run.json", "weights.safetensors", "metrics.jsonl"):
         Path("unfinished", name).unlink()
 
     predictor = fs.load("images").adapt({name: f"scans/{name}" for name in ("tissue0", "tissue5")})

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from flatshot import analysis, backbones, datasets, methods, models, optim
+    from flatshot.core.episodes import Episodes
+    from flatshot.core.errors import DivergedError, FlatshotError, FlatshotWarning, UnsupportedModuleError
     from flatshot.engine import Engine
-    from flatshot.episodes import Episodes
-    from flatshot.errors import DivergedError, FlatshotError, FlatshotWarning, UnsupportedModuleError
-    from flatshot.evaluation import Evaluation
-    from flatshot.learner import Learner
-    from flatshot.loading import load, load_predictor
     from flatshot.methods import Method, method
-    from flatshot.population import Population
     from flatshot.prediction import Predictor
-    from flatshot.prediction.estimators import FewShotClassifier, FewShotRegressor
-    from flatshot.pretraining import pretrain
+    from flatshot.training.estimators import FewShotClassifier, FewShotRegressor
+    from flatshot.training.evaluation import Evaluation
+    from flatshot.training.learner import Learner
+    from flatshot.training.loading import load, load_predictor
+    from flatshot.training.population import Population
+    from flatshot.training.pretraining import pretrain
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,23 +46,23 @@ __all__ = [
 
 # Names load on first use, so that `flatshot --help` does not wait for PyTorch.
 _HOMES = {
-    "DivergedError": "errors",
+    "DivergedError": "core.errors",
     "Engine": "engine",
-    "Episodes": "episodes",
-    "Evaluation": "evaluation",
-    "FewShotClassifier": "prediction.estimators",
-    "FewShotRegressor": "prediction.estimators",
-    "FlatshotError": "errors",
-    "FlatshotWarning": "errors",
-    "Learner": "learner",
+    "Episodes": "core.episodes",
+    "Evaluation": "training.evaluation",
+    "FewShotClassifier": "training.estimators",
+    "FewShotRegressor": "training.estimators",
+    "FlatshotError": "core.errors",
+    "FlatshotWarning": "core.errors",
+    "Learner": "training.learner",
     "Method": "methods",
-    "Population": "population",
+    "Population": "training.population",
     "Predictor": "prediction",
-    "UnsupportedModuleError": "errors",
-    "load": "loading",
-    "load_predictor": "loading",
+    "UnsupportedModuleError": "core.errors",
+    "load": "training.loading",
+    "load_predictor": "training.loading",
     "method": "methods",
-    "pretrain": "pretraining",
+    "pretrain": "training.pretraining",
 }
 
 

@@ -11,8 +11,8 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from flatshot import datasets
-from flatshot.datasets.downloads import data_folder
-from flatshot.datasets.graph_files import planetoid
+from flatshot.datasets.benchmarks.downloads import data_folder
+from flatshot.datasets.benchmarks.graph_files import planetoid
 
 
 @pytest.mark.parametrize(

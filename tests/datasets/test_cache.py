@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets import stores
 from flatshot.datasets.cache import decode_once
-from flatshot.errors import FlatshotError
 
 
 class Source:

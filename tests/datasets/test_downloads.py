@@ -3,8 +3,8 @@ import hashlib
 import pytest
 
 from flatshot import __version__, datasets
-from flatshot.datasets.downloads import fetch
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
+from flatshot.datasets.benchmarks.downloads import fetch
 
 CONTENTS = bytes(range(256)) * 1000
 CHECKSUMS = {"file.bin": hashlib.md5(CONTENTS).hexdigest()}

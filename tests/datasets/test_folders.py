@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from flatshot import datasets
-from flatshot.datasets import folders
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
+from flatshot.datasets.images import folders
 
 
 def names(numbers):

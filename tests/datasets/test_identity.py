@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from flatshot import datasets
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets.identity import digest_of, without_copies
-from flatshot.errors import FlatshotError
 
 
 def test_a_digest_depends_on_content_alone():

@@ -3,8 +3,8 @@ import pytest
 import torch
 from PIL import ExifTags, Image, ImageOps
 
-from flatshot.datasets.images import choose_shape, image_inputs, read_images
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
+from flatshot.datasets.images.reading import choose_shape, image_inputs, read_images
 
 COLOUR, GREY = image_inputs((3, 4, 4)), image_inputs((1, 4, 4))
 ORANGE = Image.new("RGB", (30, 20), (255, 102, 0))

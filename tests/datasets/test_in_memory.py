@@ -9,7 +9,7 @@ from PIL import Image
 from torch.utils.data import TensorDataset
 
 from flatshot import datasets
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 
 CLASSES = np.arange(24) % 6
 VECTORS = np.stack([CLASSES, np.arange(24)], axis=1).astype(float)

@@ -5,7 +5,7 @@ from scipy.stats import chisquare
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flatshot as fs
-from flatshot import keyed
+from flatshot.core import prng
 
 RELEASED = [[16, 19, 6, 10], [1011, 1410, 4645, 5779]]
 """What the first release drew, and so what its stored runs were tested on."""
@@ -41,14 +41,14 @@ def test_an_episode_costs_its_own_size(kind):
 
 
 def test_ordinary_draws_stay_the_same_beside_a_large_one():
-    keys, sizes = keyed.derive(7, torch.arange(3)), torch.tensor([20, 10_000, 200_000])
-    assert keyed.choose(keys, 4, 200_000, sizes)[:2].tolist() == RELEASED
-    assert keyed.choose(keys[:2], 4, 10_000, sizes[:2]).tolist() == RELEASED
+    keys, sizes = prng.derive(7, torch.arange(3)), torch.tensor([20, 10_000, 200_000])
+    assert prng.choose(keys, 4, 200_000, sizes)[:2].tolist() == RELEASED
+    assert prng.choose(keys[:2], 4, 10_000, sizes[:2]).tolist() == RELEASED
 
 
 def test_draws_in_turn_are_distinct_and_every_order_is_as_likely(monkeypatch):
-    monkeypatch.setattr(keyed, "_MOST_RANKED", 2)
-    orders, counts = keyed.choose(keyed.derive(0, torch.arange(6000)), 3, 5).unique(dim=0, return_counts=True)
+    monkeypatch.setattr(prng, "_MOST_RANKED", 2)
+    orders, counts = prng.choose(prng.derive(0, torch.arange(6000)), 3, 5).unique(dim=0, return_counts=True)
     assert len(orders) == 5 * 4 * 3
     assert all(len(set(order) & set(range(5))) == 3 for order in orders.tolist())
     assert chisquare(counts).pvalue > 0.01

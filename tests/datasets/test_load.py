@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from flatshot import datasets
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 
 
 def tensors(episodes):

@@ -13,9 +13,9 @@ import torch
 from scipy import sparse
 
 from flatshot import datasets
-from flatshot.datasets import graph_files, photos
-from flatshot.datasets.pickles import as_array, as_sparse, read_pickle
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
+from flatshot.datasets.benchmarks import graph_files, photos
+from flatshot.datasets.benchmarks.pickles import as_array, as_sparse, read_pickle
 
 
 def coloured(number, side):

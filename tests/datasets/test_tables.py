@@ -10,8 +10,8 @@ from pyarrow import parquet
 
 import flatshot as fs
 from flatshot import FlatshotError
-from flatshot.datasets import table_files
-from flatshot.datasets.texts import as_text
+from flatshot.datasets.tables import files as table_files
+from flatshot.datasets.tables.texts import as_text
 
 ROLES = {"group": "patient", "target": "score", "time": "visit"}
 

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from flatshot import keyed
 from flatshot.analysis.sharpness import cosine
+from flatshot.core import prng
+from flatshot.core.episodes import Episodes, tensors_in
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets import Tasks
 from flatshot.engine import Batch, Engine, Task
-from flatshot.episodes import Episodes, tensors_in
-from flatshot.errors import FlatshotError
-from flatshot.evaluation import Evaluation
-from flatshot.learner import Learner
 from flatshot.methods.bilevel import Adaptation, AfterAdapting, Bilevel
 from flatshot.methods.directions import inverse_norm
-from flatshot.methods.measures import QueryLoss
+from flatshot.methods.objectives import QueryLoss
+from flatshot.training.evaluation import Evaluation
+from flatshot.training.learner import Learner
 
 
 class Landscape(NamedTuple):
@@ -42,8 +42,8 @@ def landscape(learner: Learner, episodes: Episodes, distances: Sequence[float] |
     _require_inner_loop(learner)
     distances = tuple(step / 20 for step in range(-10, 11)) if distances is None else tuple(distances)
     problem, workload, theta = learner.prepare(episodes, training=False)
-    key = torch.tensor(keyed.root(learner.seed, "landscape"), device=theta.device)
-    line = keyed.normal(key, problem.partition.adapted.size).to(theta)
+    key = torch.tensor(prng.root(learner.seed, "landscape"), device=theta.device)
+    line = prng.normal(key, problem.partition.adapted.size).to(theta)
     before, after = (
         workload.rows(_Slice(problem, steps, distances), theta, line)[0].mean(0).tolist()
         for steps in (0, learner.method.steps_at_test)

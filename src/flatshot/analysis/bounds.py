@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.errors import FlatshotError, require_count
 from flatshot.datasets import Tasks
-from flatshot.errors import FlatshotError, require_count
-from flatshot.learner import Learner
+from flatshot.training.learner import Learner
 
 SPREADS = (0.003, 0.01, 0.03, 0.1)
 """The values of σ that `pac_bayes` tries. They are fixed in advance, and the bound pays for the choice."""
@@ -68,13 +68,13 @@ def pac_bayes(learner: Learner, untrained: Learner, tasks: Tasks, *, draws: int 
         raise FlatshotError("the PAC-Bayes bound is on the error of a classifier that `fit` has trained")
     sampled, count = copy.deepcopy(learner), learner.episodes_seen
     theta, first = _vector(learner), _vector(untrained).to(learner.device)
-    keys = keyed.derive(keyed.root(learner.seed, "posterior"), torch.arange(draws, device=learner.device))
-    numbers = (keyed.derive(keys, -2) % count).tolist()
+    keys = prng.derive(prng.root(learner.seed, "posterior"), torch.arange(draws, device=learner.device))
+    numbers = (prng.derive(keys, -2) % count).tolist()
     risk_each, results = risk / (2 * len(SPREADS)), []
     for spread in SPREADS:
         error = 0.0
         for key, number in zip(keys, numbers, strict=True):
-            weights = theta + spread * keyed.normal(key, len(theta)).to(theta)
+            weights = theta + spread * prng.normal(key, len(theta)).to(theta)
             nn.utils.vector_to_parameters(weights, [each for each in sampled.parameters() if each.requires_grad])
             error += (
                 1 - sampled.evaluate(tasks.sample(1, seed=learner.seed, first=number), metric="accuracy").accuracy

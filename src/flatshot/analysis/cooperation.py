@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 
 from flatshot.analysis.sharpness import cosine, true_outer_loss
-from flatshot.episodes import Episodes
-from flatshot.errors import FlatshotError
-from flatshot.learner import Learner
+from flatshot.core.episodes import Episodes
+from flatshot.core.errors import FlatshotError
+from flatshot.training.learner import Learner
 
 
 class Agreement(NamedTuple):

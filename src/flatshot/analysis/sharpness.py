@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flatshot import keyed
-from flatshot.episodes import Episodes
-from flatshot.errors import FlatshotError, require_count
-from flatshot.evaluation import half_interval
-from flatshot.learner import Learner
+from flatshot.core import prng
+from flatshot.core.episodes import Episodes
+from flatshot.core.errors import FlatshotError, require_count
 from flatshot.methods import SAGM, Unrolled
 from flatshot.methods.bilevel import biases
 from flatshot.methods.outer import MetaBatch
+from flatshot.training.evaluation import half_interval
+from flatshot.training.learner import Learner
 
 # So short that it almost never crosses the kink of a ReLU or a pool, where the meta-gradient jumps.
 _DIFFERENCE = 1e-9
@@ -58,9 +58,9 @@ def curvature(learner: Learner, episodes: Episodes, *, iterations: int = 12, pro
     def hessian_times(unit: Tensor) -> Tensor:
         return (outer.loss_and_gradient(theta + _DIFFERENCE * unit)[1] - gradient) / _DIFFERENCE
 
-    start, *keys = keyed.derive(keyed.root(learner.seed, "curvature"), torch.arange(probes + 1, device=theta.device))
-    eigenvalues = _lanczos(hessian_times, keyed.normal(start, len(theta)), iterations)
-    units = (F.normalize(keyed.normal(key, len(theta)).sign(), dim=0) for key in keys)
+    start, *keys = prng.derive(prng.root(learner.seed, "curvature"), torch.arange(probes + 1, device=theta.device))
+    eigenvalues = _lanczos(hessian_times, prng.normal(start, len(theta)), iterations)
+    units = (F.normalize(prng.normal(key, len(theta)).sign(), dim=0) for key in keys)
     traces = torch.stack([len(theta) * unit @ hessian_times(unit) for unit in units])
     return Curvature(
         float(eigenvalues.max()), float(eigenvalues.abs().max()), float(traces.mean()), half_interval(traces)

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from flatshot.errors import FlatshotError
-from flatshot.extras import need
+from flatshot.core.errors import FlatshotError
+from flatshot.core.extras import need
 
 _BLACK_AND_PRIMARIES = ((0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255))
 _ANOTHER = (40, 110, 200)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from flatshot.backbones.pooling import ClassToken, Mean, Pooler, SentenceModules
-from flatshot.errors import FlatshotError
-from flatshot.extras import need
+from flatshot.core.errors import FlatshotError
+from flatshot.core.extras import need
 
 Kind = Literal["image", "text"]
 Pooling = Literal["sentence-transformers", "pooler", "class-token", "mean"]

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from flatshot.errors import FlatshotError
-from flatshot.extras import need
+from flatshot.core.errors import FlatshotError
+from flatshot.core.extras import need
 
 # Only what the libraries read, so that a model card or an ONNX copy is neither fetched nor part of the identity.
 _SETTINGS = (

@@ -16,8 +16,8 @@ from flatshot.backbones.files import Files, find, loading, whereabouts
 from flatshot.backbones.networks import with_adapter
 from flatshot.backbones.pretrained import Backbone, agree
 from flatshot.backbones.tail import Blocks
-from flatshot.errors import FlatshotError
-from flatshot.extras import need
+from flatshot.core.errors import FlatshotError
+from flatshot.core.extras import need
 from flatshot.models.blueprints import Blueprint, built_in
 
 _LONG_TEXT = "a " * 1000

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from flatshot.errors import require_count
+from flatshot.core.errors import require_count
 from flatshot.models.blueprints import built_in
 from flatshot.models.dense import mlp
 

@@ -11,8 +11,8 @@ from flatshot.backbones.colours import Colours
 from flatshot.backbones.encoders import Encoder, Kind, Pooling, SentenceEncoder, TransformersEncoder
 from flatshot.backbones.files import find, loading, require_no_missing_modules
 from flatshot.backbones.tail import Tail, blocks_of
-from flatshot.errors import FlatshotError, require_count
-from flatshot.extras import need
+from flatshot.core.errors import FlatshotError, require_count
+from flatshot.core.extras import need
 
 _USUAL_SIDE = 224
 _TEXTS_AT_ONCE = 256

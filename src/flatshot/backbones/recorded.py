@@ -5,7 +5,7 @@ from typing import Any
 from flatshot.backbones.files import whereabouts
 from flatshot.backbones.first_release import upgraded
 from flatshot.backbones.pretrained import Backbone
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 
 _NOT_IDENTITY = ("name", "revision", "shape")
 

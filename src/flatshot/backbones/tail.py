@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flatshot.backbones.encoders import Encoder
-from flatshot.extras import need
+from flatshot.core.extras import need
 
 _FINAL_NORMS = ("layernorm", "post_layernorm", "final_layer_norm")
 

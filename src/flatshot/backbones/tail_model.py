@@ -9,7 +9,7 @@ from flatshot.backbones.encoders import Kind
 from flatshot.backbones.networks import with_adapter
 from flatshot.backbones.pretrained import Backbone
 from flatshot.backbones.recorded import reopen
-from flatshot.errors import require_count
+from flatshot.core.errors import require_count
 from flatshot.models.blueprints import Blueprint, built_in
 
 

@@ -6,9 +6,9 @@ import sys
 import typer
 
 import flatshot
-from flatshot.cli import catalogue, comparing, predicting, reproducing, training
+from flatshot.cli import comparing, listing, predicting, reproducing, training
 from flatshot.cli.output import printable, warnings_as_lines
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 
 app = typer.Typer(
     help="Few-shot meta-learning: DGS-MAML, cooperative meta-learning and their baselines.",
@@ -24,8 +24,8 @@ for command in (
     comparing.tune,
     comparing.report,
     reproducing.reproduce,
-    catalogue.methods,
-    catalogue.datasets,
+    listing.methods,
+    listing.datasets,
 ):
     app.command()(command)
 

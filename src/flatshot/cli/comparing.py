@@ -7,7 +7,7 @@ import typer
 
 from flatshot.cli.options import Data, Json, with_settings
 from flatshot.cli.output import Terminal, print_json, print_rows, printable, write_csv
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 from flatshot.experiments import tables
 from flatshot.experiments.settings import Settings
 
@@ -25,8 +25,8 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train methods on the same episodes over several seeds, and say which differences are real."""
-    from flatshot import runs
     from flatshot.experiments.compare import compare
+    from flatshot.storage import runs
 
     names = [name.strip() for name in (methods or settings.method or "dgs-maml").split(",")]
     points = _sweep(sweep) if sweep else ()
@@ -63,8 +63,8 @@ def tune(
     as_json: Json = False,
 ) -> None:
     """Search the rates, α, δ and γ that no option fixes, on validation classes, and write a config for `train`."""
-    from flatshot.evaluation import summarise
     from flatshot.experiments.tune import tune
+    from flatshot.training.evaluation import summarise
 
     result = tune(data, out, settings, trials, Terminal())
     if as_json:

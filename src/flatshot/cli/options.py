@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 from flatshot.experiments.settings import Settings
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]

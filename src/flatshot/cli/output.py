@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from flatshot.errors import FlatshotWarning
+from flatshot.core.errors import FlatshotWarning
 from flatshot.experiments.observer import Observer
 
 _SECONDS_BETWEEN_LINES = 15
@@ -68,7 +68,7 @@ def print_rows(rows: Sequence[Mapping[str, Any]], *, as_json: bool) -> None:
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     """Each of a row's `probabilities` gets a column. The byte-order mark tells Excel that this is UTF-8."""
-    from flatshot import runs
+    from flatshot.storage import runs
 
     def cells(row: Mapping[str, Any]) -> dict[str, Any]:
         chances = {f"probability of {name}": chance for name, chance in row.get("probabilities", {}).items()}

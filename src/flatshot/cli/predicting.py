@@ -24,8 +24,8 @@ def predict(
     as_json: Json = False,
 ) -> None:
     """Adapt a run to your examples, and give each input's class or value."""
-    from flatshot import runs
-    from flatshot.experiments.predict import Answerer
+    from flatshot.experiments.predict import GroupPredictors
+    from flatshot.storage import runs
 
     if not inputs and (out or not save):
         raise typer.BadParameter("give something to predict", param_hint="INPUTS")
@@ -33,7 +33,7 @@ def predict(
         runs.require_new(out)
     if save:
         runs.require_unused(save)
-    answerer = Answerer(run, support, device)
+    answerer = GroupPredictors(run, support, device)
     rows = answerer.rows(inputs or [])
     if blank := sum(row["prediction"] is None for row in rows):
         Terminal().say(f"blank texts, which get no prediction: {blank:,}")
@@ -57,9 +57,9 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write an adapted predictor as ONNX."""
-    from flatshot.experiments.predict import Answerer
+    from flatshot.experiments.predict import GroupPredictors
 
-    about = Answerer(run, support, "cpu").predictor().export(out)
+    about = GroupPredictors(run, support, "cpu").predictor().export(out)
     if as_json:
         print_json({"file": str(out)} | about)
     else:

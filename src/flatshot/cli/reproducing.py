@@ -8,8 +8,8 @@ import typer
 
 from flatshot.cli.options import Json, with_settings
 from flatshot.cli.output import Terminal, print_json, print_rows, printable
-from flatshot.errors import FlatshotError
-from flatshot.experiments.reproduction.catalogue import Table, every_table, is_a_file, read_table
+from flatshot.core.errors import FlatshotError
+from flatshot.experiments.reproduction.definitions import Table, every_table, is_a_file, read_table
 from flatshot.experiments.settings import ENGINE, Settings
 
 _SIZES = ("steps", "episodes", "validation_episodes", "width", "meta_batch", "queries", "norm", "seed")
@@ -41,9 +41,9 @@ def reproduce(
     if seconds is not None and settings.steps is not None:
         raise FlatshotError("give --steps or --budget, but not both")
 
-    from flatshot import runs
     from flatshot.experiments.reproduction import page as pages
     from flatshot.experiments.reproduction.running import Reproduction
+    from flatshot.storage import runs
 
     reproduction = Reproduction(out, settings, seeds, Terminal())
     if estimate:

@@ -18,7 +18,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Meta-train, keep the weights that validate best, and test them. Defaults suit the data set and the method."""
-    from flatshot import ranks
+    from flatshot.core import ranks
     from flatshot.experiments.setup import choose_device
     from flatshot.experiments.train import train
 
@@ -41,8 +41,8 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Test a run. What is not given is the run's own."""
-    from flatshot import runs
     from flatshot.experiments.evaluate import evaluate
+    from flatshot.storage import runs
 
     if listing:
         runs.require_new(listing)
@@ -66,7 +66,7 @@ def _show(result: dict[str, Any], as_json: bool) -> None:
 
 
 def _summary(result: dict[str, Any], *, brief: bool = False) -> str:
-    from flatshot.evaluation import summarise
+    from flatshot.training.evaluation import summarise
 
     line = summarise(result)
     return (line.partition(" (")[0] if brief else line) + (f", rmse {result['rmse']:.4g}" if "rmse" in result else "")

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from flatshot.episodes import Episodes
+from flatshot.core.episodes import Episodes
 
 
 class TargetSpec(NamedTuple):

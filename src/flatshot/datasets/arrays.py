@@ -10,14 +10,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from flatshot.datasets.depth import fit_white, white_notes
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets.groups import Grouped, plan_groups
 from flatshot.datasets.identity import content_key, digest_of, without_copies
-from flatshot.datasets.images import choose_shape, image_inputs, read_pixels, survey
+from flatshot.datasets.images.depth import fit_white, white_notes
+from flatshot.datasets.images.reading import choose_shape, image_inputs, read_pixels, survey
 from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, noting_copies, plan, sizes_of
 from flatshot.datasets.stores import Pixels, unit_range
 from flatshot.datasets.tasks import Splits, Store
-from flatshot.errors import FlatshotError
 
 _SURVEYED_ITEMS = 32
 

@@ -19,9 +19,9 @@ from filelock import FileLock
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.progress import progress_bar
-from flatshot.errors import FlatshotError
 
 _FORMAT = 3
 """Raise this when decoding changes, so that older caches are rebuilt."""

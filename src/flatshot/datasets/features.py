@@ -15,11 +15,11 @@ from torch import Tensor
 from flatshot.backbones import Backbone
 from flatshot.backbones.encoders import Kind
 from flatshot.backbones.recorded import as_named, identity, reopen
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets.cache import decode_once
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import Labelled
 from flatshot.datasets.stores import Stored
-from flatshot.errors import FlatshotError
 
 _BATCH = 32
 _FORMAT = 2

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Unpack
 import torch
 from torch import Tensor
 
+from flatshot.core.errors import FlatshotError
 from flatshot.core.graph import Graph
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import ClassSplit, EpisodeSize, Labelled, SplitOptions, draw_classes, plan, sizes_of
 from flatshot.datasets.tasks import Splits
-from flatshot.errors import FlatshotError
 
 GRAPH_EPISODE = EpisodeSize(ways=2, queries=5, test_queries=10)
 

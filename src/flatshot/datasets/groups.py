@@ -7,7 +7,9 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.episodes import Episodes, map_tensors
+from flatshot.core.errors import FlatshotError, require_count
 from flatshot.datasets.identity import KeyOf
 from flatshot.datasets.splitting import (
     ClassSplit,
@@ -18,8 +20,6 @@ from flatshot.datasets.splitting import (
     split_pool,
 )
 from flatshot.datasets.tasks import Origin, Splits, Store, Tasks
-from flatshot.episodes import Episodes, map_tensors
-from flatshot.errors import FlatshotError, require_count
 
 _EPISODE = EpisodeSize(shots=10, queries=10)
 
@@ -86,16 +86,16 @@ class GroupTasks(Tasks):
 
     def choose(self, keys: Tensor) -> tuple[Tensor, Rows, Rows]:
         """Each episode's group, support rows and query rows, by number."""
-        group, moment, early, late = (keyed.derive(keys, number) for number in range(4))
+        group, moment, early, late = (prng.derive(keys, number) for number in range(4))
         groups = group % len(self.classes)
         sizes = self._members.sizes[groups]
         cuts = self._cuts_by_group.pick(groups, (moment % self._cuts_by_group.sizes[groups])[:, None])
         shots, queries = (torch.arange(count, device=keys.device) for count in (self.shots, self.queries))
         if self.is_timed:
-            support = keyed.choose(early, self.shots, self._largest, cuts[:, 0]).sort().values
-            query = cuts + keyed.choose(late, self.queries, self._largest, sizes - cuts[:, 0])
+            support = prng.choose(early, self.shots, self._largest, cuts[:, 0]).sort().values
+            query = cuts + prng.choose(late, self.queries, self._largest, sizes - cuts[:, 0])
         else:
-            order = keyed.choose(early, self.shots + self.queries, self._largest, sizes)
+            order = prng.choose(early, self.shots + self.queries, self._largest, sizes)
             support, query = order[:, : self.shots], order.gather(1, cuts + queries)
 
         def rows(places: Tensor, mask: Tensor) -> Rows:

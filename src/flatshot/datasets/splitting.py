@@ -7,11 +7,11 @@ from typing import Any, TypeAlias, TypedDict
 
 from torch import Tensor
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.episodes import Nested
+from flatshot.core.errors import FlatshotError, require_count
 from flatshot.datasets.identity import KeyOf, marks_of
 from flatshot.datasets.tasks import ClassTasks, Origin, Pool, Splits, Store, check_episode_size
-from flatshot.episodes import Nested
-from flatshot.errors import FlatshotError, require_count
 
 SPLITS = ("train", "val", "test")
 _SHARES = {"val": 0.16, "test": 0.2}
@@ -116,7 +116,7 @@ def draw_classes(names: Collection[str], held_out: Sequence[int], split_seed: in
 
     A class's rank depends on its name alone, so adding classes never moves a training class into the test split.
     """
-    ranked = sorted(names, key=lambda name: keyed.root(split_seed, "class", name))
+    ranked = sorted(names, key=lambda name: prng.root(split_seed, "class", name))
     val, test = held_out
     return {
         "train": sorted(ranked[test + val :]),

@@ -11,10 +11,10 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.episodes import Episodes, Nested, map_tensors, tensors_in
+from flatshot.core.errors import FlatshotError, require_count
 from flatshot.datasets.identity import KeyOf, digest_of
-from flatshot.episodes import Episodes, Nested, map_tensors, tensors_in
-from flatshot.errors import FlatshotError, require_count
 
 _DIGESTED_EPISODES = 8
 
@@ -62,7 +62,7 @@ class Tasks(ABC):
     def keys(self, count: int, *, seed: int = 0, first: int = 0) -> Tensor:
         """The random key of each episode that `sample` returns."""
         require_count("the number of episodes", count)
-        return keyed.derive(keyed.root(seed, self.split), torch.arange(first, first + count, device=self.device))
+        return prng.derive(prng.root(seed, self.split), torch.arange(first, first + count, device=self.device))
 
     @abstractmethod
     def draw(self, keys: Tensor) -> Episodes:
@@ -144,14 +144,14 @@ class ClassTasks(Tasks):
 
     def choose(self, keys: Tensor) -> tuple[Tensor, Tensor]:
         """Each episode's classes `[tasks, ways]` and examples `[tasks, ways, shots + queries]`, by number."""
-        classes = keyed.choose(keyed.derive(keys, 0), self.ways, len(self.classes))
-        class_keys = keyed.derive(keys[:, None], classes + 1)
-        places = keyed.choose(class_keys, self.shots + self.queries, self._largest, self._sizes[classes])
+        classes = prng.choose(prng.derive(keys, 0), self.ways, len(self.classes))
+        class_keys = prng.derive(keys[:, None], classes + 1)
+        places = prng.choose(class_keys, self.shots + self.queries, self._largest, self._sizes[classes])
         return classes, self._members[self._starts[classes][..., None] + places]
 
     def choose_from_all(self, keys: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """For each key, `count` classes drawn with replacement and an example of each: both `[tasks, count]`."""
-        of_class, of_example = keyed.uniform(keys, 2, count).unbind(1)
+        of_class, of_example = prng.uniform(keys, 2, count).unbind(1)
         classes = (of_class * len(self.classes)).long().clamp(max=len(self.classes) - 1)
         places = (of_example * self._sizes[classes]).long().minimum(self._sizes[classes] - 1)
         return classes, self._members[self._starts[classes] + places]

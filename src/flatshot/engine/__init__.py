@@ -3,11 +3,11 @@
 from flatshot.engine import state
 from flatshot.engine.batch import Batch
 from flatshot.engine.core import Engine
+from flatshot.engine.kernels.norms import NORMS, as_in_support
 from flatshot.engine.losses import Loss, LossFunction
-from flatshot.engine.network import Measure, Network, Task, call
-from flatshot.engine.norms import NORMS, as_in_support
+from flatshot.engine.network import Network, Task, TaskFunction, call
+from flatshot.engine.runtime.workload import Workload
 from flatshot.engine.weights import Layout, Partition, Weights
-from flatshot.engine.workload import Workload
 
 __all__ = [
     "NORMS",
@@ -16,10 +16,10 @@ __all__ = [
     "Layout",
     "Loss",
     "LossFunction",
-    "Measure",
     "Network",
     "Partition",
     "Task",
+    "TaskFunction",
     "Weights",
     "Workload",
     "as_in_support",

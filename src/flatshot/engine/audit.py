@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, disable_saved_tensors_hooks
 
+from flatshot.core.episodes import Examples, Nested, map_tensors, tensors_in
+from flatshot.core.errors import FlatshotError, UnsupportedModuleError
 from flatshot.engine.derivatives import differentiate
 from flatshot.engine.graph_nodes import nodes_behind
-from flatshot.engine.memory import MemoryMeter
-from flatshot.engine.network import Measure, Probe, Task
-from flatshot.engine.norms import Statistics
-from flatshot.episodes import Examples, Nested, map_tensors, tensors_in
-from flatshot.errors import FlatshotError, UnsupportedModuleError
+from flatshot.engine.kernels.norms import Statistics
+from flatshot.engine.network import Probe, Task, TaskFunction
+from flatshot.engine.runtime.memory import MemoryMeter
 
 CHECKPOINTING = "uses activation checkpointing, which would recompute with the wrong weights; turn it off"
 _FIRST_ORDER = "or use a first-order method"
@@ -34,7 +34,7 @@ def first_pass(probe: Probe) -> Task:
 
 
 @torch.enable_grad()
-def audit(probe: Probe, measure: Measure, *, second_order: bool) -> float:
+def audit(probe: Probe, measure: TaskFunction, *, second_order: bool) -> float:
     """Refuse what cannot be trained exactly. Returns the bytes of activations that a byte of input gives rise to."""
     filled, network = probe.task(), probe.network.but(autocast=None)
     support, query = filled.support, _take(filled.query, slice(4))
@@ -197,7 +197,7 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
     return bool(torch.isclose(claimed, measured, rtol=1e-4, atol=1e-6))
 
 
-def _check_repeatable(probe: Probe, measure: Measure) -> None:
+def _check_repeatable(probe: Probe, measure: TaskFunction) -> None:
     """A pass is run again for each derivative, which is wrong unless it computes the same."""
     if not torch.isclose(measure(probe.task()), measure(probe.task()), rtol=1e-5, atol=0, equal_nan=True):
         raise UnsupportedModuleError(

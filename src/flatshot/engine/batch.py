@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from flatshot.core.episodes import Examples, Nested, map_tensors, tensors_in
 from flatshot.engine import derivatives
 from flatshot.engine.derivatives import Derivative
-from flatshot.engine.network import Measure, Network, Probe
-from flatshot.engine.survey import Request, Traced
-from flatshot.engine.tracing import Program, looped
+from flatshot.engine.network import Network, Probe, TaskFunction
+from flatshot.engine.tracing.fx import Program, looped
+from flatshot.engine.tracing.survey import Request, Traced
 from flatshot.engine.weights import Partition, Weights
-from flatshot.episodes import Examples, Nested, map_tensors, tensors_in
 
 
 class Inputs(NamedTuple):
@@ -52,20 +52,22 @@ class Batch:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def value(self, measure: Measure, weights: Weights, draw: int) -> Tensor:
+    def value(self, measure: TaskFunction, weights: Weights, draw: int) -> Tensor:
         """`[tasks, ...]`: the measure itself."""
         return self._recomputed(derivatives.value, derivatives.vector_jacobian, measure, weights, draw)
 
-    def gradient(self, measure: Measure, weights: Weights, draw: int) -> Tensor:
+    def gradient(self, measure: TaskFunction, weights: Weights, draw: int) -> Tensor:
         """`[tasks, P]`: the gradient in the adapted weights. Its backward pass is a Hessian-vector product."""
         return self._recomputed(derivatives.gradient, derivatives.hessian_vector, measure, weights, draw)
 
-    def hessian_vector(self, measure: Measure, weights: Weights, vector: Tensor, draw: int) -> tuple[Tensor, Tensor]:
+    def hessian_vector(
+        self, measure: TaskFunction, weights: Weights, vector: Tensor, draw: int
+    ) -> tuple[Tensor, Tensor]:
         """What `gradient`'s backward pass gives for `vector`. This cannot be differentiated further."""
         adapted, shared = self._run(derivatives.hessian_vector, measure, draw, *weights, vector)
         return adapted, shared.sum_to_size(weights.shared.shape)
 
-    def loss(self, measure: Measure, weights: Weights, draw: int) -> Tensor:
+    def loss(self, measure: TaskFunction, weights: Weights, draw: int) -> Tensor:
         """`[tasks]`: a scalar measure that is about to be differentiated, which then takes no second forward pass."""
         if not _needs_gradient(weights):
             return self.value(measure, weights, draw)
@@ -75,7 +77,7 @@ class Batch:
         return result
 
     def _recomputed(
-        self, forward: Derivative, backward: Derivative, measure: Measure, weights: Weights, draw: int
+        self, forward: Derivative, backward: Derivative, measure: TaskFunction, weights: Weights, draw: int
     ) -> Tensor:
         if not _needs_gradient(weights):
             return self._run(forward, measure, draw, *weights)[0]
@@ -85,7 +87,7 @@ class Batch:
         return result
 
     def _run(
-        self, derivative: Derivative, measure: Measure, draw: int, adapted: Tensor, shared: Tensor, *vector: Tensor
+        self, derivative: Derivative, measure: TaskFunction, draw: int, adapted: Tensor, shared: Tensor, *vector: Tensor
     ) -> Sequence[Tensor]:
         arguments = (adapted, self.keys + draw, *vector, *self._per_task, shared, *self._common)
         per_task = len(arguments) - len(self._common) - (shared.ndim == 1)
@@ -103,7 +105,7 @@ class Batch:
         return derivative is not derivatives.value or self._network.loss.is_users_own
 
     def _for_one_task(
-        self, derivative: Derivative, measure: Measure, vectors: int, traced: Traced | None, *arguments: Tensor
+        self, derivative: Derivative, measure: TaskFunction, vectors: int, traced: Traced | None, *arguments: Tensor
     ) -> Sequence[Tensor]:
         adapted, key, *rest = arguments
         vector, data = rest[:vectors], rest[vectors:]

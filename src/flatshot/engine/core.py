@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatshot import ranks
-from flatshot.engine.allocator import keep_freed_memory
+from flatshot.core import ranks
+from flatshot.core.episodes import Episodes, tensors_in
+from flatshot.core.errors import require_count, require_known
 from flatshot.engine.audit import audit
 from flatshot.engine.batch import Inputs
 from flatshot.engine.keys import Key, signature
-from flatshot.engine.network import Measure, Network, Probe
-from flatshot.engine.precision import PRECISIONS, arithmetic
-from flatshot.engine.survey import Backoff, Request, Survey, Traces
+from flatshot.engine.network import Network, Probe, TaskFunction
+from flatshot.engine.runtime.allocator import keep_freed_memory
+from flatshot.engine.runtime.precision import PRECISIONS, arithmetic
+from flatshot.engine.runtime.workload import Runner, Workload
+from flatshot.engine.tracing.survey import Backoff, Request, Survey, Traces
 from flatshot.engine.weights import Partition
-from flatshot.engine.workload import Runner, Workload
-from flatshot.episodes import Episodes, tensors_in
-from flatshot.errors import require_count, require_known
 
 PATHS = ("tuned", "plain", "compiled")
 
@@ -72,7 +72,7 @@ class Engine:
         episodes: Episodes,
         keys: Tensor,
         *,
-        inner_loss: Measure,
+        inner_loss: TaskFunction,
         second_order: bool,
         trains: bool,
         members: Tensor | None = None,
@@ -110,7 +110,7 @@ class Engine:
         return self._runners.get(key) or Runner(traces=None)
 
 
-def _audited(key: Key, survey: Survey, loss: Measure, second_order: bool) -> float:
+def _audited(key: Key, survey: Survey, loss: TaskFunction, second_order: bool) -> float:
     """The user's own layers are each audited for themselves, and again when they call other functions."""
     network, passed = survey.probe.network, _audits_of(key)
     layers = () if network.is_stock else (*network.layers[1:], network.loss)

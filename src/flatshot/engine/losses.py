@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flatshot.core.episodes import Examples
+from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec, align
-from flatshot.episodes import Examples
-from flatshot.errors import FlatshotError
 
 LossFunction = Callable[[Any, Tensor], Tensor]
 """`(outputs, targets)` of one task to their mean loss."""

@@ -15,14 +15,15 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from flatshot.engine import fusion, stock
+from flatshot.core.episodes import Episodes, Examples, Nested, map_tensors
+from flatshot.core.errors import UnsupportedModuleError, require_known
+from flatshot.engine import stock
+from flatshot.engine.kernels import fusion
+from flatshot.engine.kernels.norms import NORMS, Statistics
+from flatshot.engine.kernels.stand_ins import StandIns
 from flatshot.engine.losses import Loss, Structured
-from flatshot.engine.norms import NORMS, Statistics
 from flatshot.engine.randomness import KeyedRandomness
 from flatshot.engine.snapshot import Snapshot, own_state
-from flatshot.engine.stand_ins import StandIns
-from flatshot.episodes import Episodes, Examples, Nested, map_tensors
-from flatshot.errors import UnsupportedModuleError, require_known
 
 # Frozen parameters may be state that a layer writes to. Such ones are small, and a frozen base is not worth copying.
 _FROZEN_BYTES_COPIED = 32 * 2**20
@@ -250,7 +251,7 @@ class Probe:
         )
 
 
-Measure = Callable[[Task], Tensor]
+TaskFunction = Callable[[Task], Tensor]
 """Something computed from one task, such as its support loss. Equal measures share their compiled programs."""
 
 

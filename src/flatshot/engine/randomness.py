@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flatshot import keyed
+from flatshot.core import prng
 
 aten = torch.ops.aten
 
@@ -40,8 +40,8 @@ class KeyedRandomness(OperatorMode):
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         if self._stream is not None:  # Only now, since most passes draw nothing.
-            self._key, self._stream = keyed.derive(self._key, self._stream), None
-        key = self._key + keyed.root("operator", next(self._count))
+            self._key, self._stream = prng.derive(self._key, self._stream), None
+        key = self._key + prng.root("operator", next(self._count))
         if func is aten.bernoulli_.float:
             return _bernoulli_(key, *args)
         if func is aten.native_dropout.default:
@@ -61,10 +61,10 @@ def keyed_generator(key: Tensor) -> Iterator[None]:
 
 
 def _bernoulli_(key: Tensor, tensor: Tensor, probability: float = 0.5) -> Tensor:
-    return tensor.copy_(keyed.uniform(key, *tensor.shape) < probability)
+    return tensor.copy_(prng.uniform(key, *tensor.shape) < probability)
 
 
 def _dropout(key: Tensor, x: Tensor, rate: float, training: bool | None) -> tuple[Tensor, Tensor]:
     keep = 1.0 if training is False else 1 - rate
-    kept = keyed.uniform(key, *x.shape) < keep
+    kept = prng.uniform(key, *x.shape) < keep
     return x * kept * (1 / keep if keep else 0), kept

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.episodes import Examples, map_tensors
 from flatshot.engine.network import Network, is_tracking_norm, take
 from flatshot.engine.randomness import keyed_generator
 from flatshot.engine.snapshot import Snapshot
-from flatshot.episodes import Examples, map_tensors
 
 # Stock layers keep nothing but stored statistics, which are a moving average over many steps.
 _EXAMPLES_FOR_STATISTICS = 8
@@ -25,7 +25,7 @@ def advance(network: Network, forward: Callable[[Examples], object], support: Ex
     if support.mask is not None and len((support := take(support, support.mask)).y) == 1:
         return  # Ordinary batch norm would refuse it.
     if network.is_stock and len(support.y) > _EXAMPLES_FOR_STATISTICS:
-        support = take(support, keyed.choose(key, _EXAMPLES_FOR_STATISTICS, len(support.y)))
+        support = take(support, prng.choose(key, _EXAMPLES_FOR_STATISTICS, len(support.y)))
     with ExitStack() as stack:
         for layer in filter(is_tracking_norm, network.layers):
             stack.callback(setattr, layer, "training", layer.training)

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flatshot.core.episodes import Episodes
 from flatshot.core.targets import TargetSpec
 from flatshot.datasets import GroupTasks, Splits, Tasks
-from flatshot.episodes import Episodes
-from flatshot.evaluation import Evaluation
+from flatshot.training.evaluation import Evaluation
 from flatshot.training.scores import score
 
 Baseline = Callable[[Episodes], Tensor]

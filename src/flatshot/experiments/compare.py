@@ -6,9 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flatshot import methods, runs
-from flatshot.engine.memory import MemoryMeter
-from flatshot.errors import DivergedError, FlatshotError, require_count, require_known
+from flatshot import methods
+from flatshot.core.errors import DivergedError, FlatshotError, require_count, require_known
+from flatshot.core.extras import need
+from flatshot.engine.runtime.memory import MemoryMeter
 from flatshot.experiments import costs
 from flatshot.experiments.intervals import over_seeds, paired_difference
 from flatshot.experiments.observer import Observer
@@ -16,8 +17,7 @@ from flatshot.experiments.settings import METHOD, Settings
 from flatshot.experiments.setup import Experiment, origin_of, seeded, set_up
 from flatshot.experiments.train import train
 from flatshot.experiments.tune import tune
-from flatshot.extras import need
-from flatshot.storage import migrations
+from flatshot.storage import migrations, runs
 
 COMPARISON, _PLAN = "comparison.json", "plan.json"
 # A recipe may give a method its own values of these. Here all get the first method's.

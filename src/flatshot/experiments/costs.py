@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 
-from flatshot.episodes import tensors_in
-from flatshot.errors import DivergedError
+from flatshot.core.episodes import tensors_in
+from flatshot.core.errors import DivergedError
 from flatshot.experiments.setup import Experiment
 
 _SECONDS_OF_TIMING = 0.5

@@ -4,11 +4,11 @@ import math
 import warnings
 from dataclasses import replace
 
-from flatshot.errors import NoImprovementWarning
+from flatshot.core.errors import NoImprovementWarning
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import Experiment, set_up
-from flatshot.population import Population
+from flatshot.training.population import Population
 
 CANDIDATES = (0.001, 0.01, 0.1, 2.0)
 """One from each order of magnitude in the paper's grid."""

@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from flatshot import runs
+from flatshot.core.errors import FlatshotError, require_known
 from flatshot.datasets import Tasks
 from flatshot.engine.state import live_norms
-from flatshot.errors import FlatshotError, require_known
-from flatshot.evaluation import Evaluation
 from flatshot.experiments.listing import Listing
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.run_tasks import tasks_for
 from flatshot.experiments.settings import DATA, Settings
 from flatshot.experiments.setup import choose_device, origin_of
-from flatshot.loading import load
+from flatshot.storage import runs
+from flatshot.training.evaluation import Evaluation
+from flatshot.training.loading import load
 
 
 def evaluate(

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from flatshot.evaluation import half_interval
+from flatshot.training.evaluation import half_interval
 
 
 def over_seeds(values: Sequence[float | None]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flatshot.core.episodes import Episodes
 from flatshot.datasets import ClassTasks, GroupTasks, Tasks
-from flatshot.episodes import Episodes
 
 
 class Listing:

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from flatshot import runs
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 from flatshot.experiments.setup import choose_device
-from flatshot.loading import load, load_predictor
 from flatshot.prediction import Predictor
 from flatshot.prediction.predictor import reader_of
 from flatshot.prediction.readers import Items
+from flatshot.storage import runs
+from flatshot.training.loading import load, load_predictor
 
 
-class Answerer:
+class GroupPredictors:
     """Adapts once or, if the examples are a table of several groups, once for each group that is asked about."""
 
     def __init__(self, folder: Path, support: Path | None, device: str | None = None) -> None:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from flatshot import datasets
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets import ClassTasks, Origin, Splits, Tasks
 from flatshot.datasets.stores import ConvertedImages
-from flatshot.errors import FlatshotError
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.overlap import Overlap, names_in, overlap_of
 from flatshot.experiments.settings import TABLE, Settings
 from flatshot.experiments.setup import origin_of
-from flatshot.learner import Learner
+from flatshot.training.learner import Learner
 
 _CARRIED_OVER = ("ways", "shots", "backbone", "backbone_blocks", "backbone_size", *Settings.names(TABLE))
 _SMALLEST_EPISODE = {"ways": 2, "shots": 1, "queries": 1, "test_queries": 1}

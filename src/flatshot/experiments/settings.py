@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from flatshot.errors import FlatshotError, require_known
+from flatshot.core.errors import FlatshotError, require_known
 
 DATA, MODEL, METHOD, TRAINING, TESTING, ENGINE = "Data", "Model", "Method", "Training", "Testing", "Engine"
 TABLE = "Tables and text"

@@ -10,19 +10,20 @@ from typing import Any
 
 import torch
 
-from flatshot import datasets, methods, models, ranks
+from flatshot import datasets, methods, models
 from flatshot.backbones.tail_model import tail_blueprint
+from flatshot.core import ranks
+from flatshot.core.errors import FlatshotError, NoImprovementWarning, require_count, require_known
 from flatshot.datasets import Augmented, ClassTasks, Origin, Splits, Tasks
-from flatshot.datasets.catalogue import kind_of
+from flatshot.datasets.sources import kind_of
 from flatshot.engine import Engine
-from flatshot.errors import FlatshotError, NoImprovementWarning, require_count, require_known
 from flatshot.experiments.recipes import recipe
 from flatshot.experiments.settings import METHOD, TABLE, Settings
-from flatshot.fitting import Fit, Plan
-from flatshot.learner import Learner
 from flatshot.methods import SAGM, Method
 from flatshot.models import Blueprint
-from flatshot.pretraining import pretrain
+from flatshot.training.fitting import Fit, Plan
+from flatshot.training.learner import Learner
+from flatshot.training.pretraining import pretrain
 
 _CONV4S = ("conv4", "more-maml")
 _MODELS = {

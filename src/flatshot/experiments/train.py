@@ -8,21 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from flatshot import datasets, ranks, runs
+from flatshot import datasets
 from flatshot.backbones.recorded import as_named, reopen
-from flatshot.checkpoints import read_latest
-from flatshot.errors import FlatshotError
-from flatshot.evaluation import Evaluation
+from flatshot.core import ranks
+from flatshot.core.errors import FlatshotError
+from flatshot.core.extras import need
 from flatshot.experiments.baselines import baselines
 from flatshot.experiments.delta import choose_delta
 from flatshot.experiments.evaluate import report_of
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import Experiment, origin_of, set_up
-from flatshot.extras import need
-from flatshot.fitting import Fit
-from flatshot.runs import BEGUN, CHECKPOINTS
-from flatshot.storage import migrations
+from flatshot.storage import migrations, runs
+from flatshot.storage.checkpoints import read_latest
+from flatshot.storage.runs import BEGUN, CHECKPOINTS
+from flatshot.training.evaluation import Evaluation
+from flatshot.training.fitting import Fit
 
 # These change how a run is computed or watched, and not what it is.
 _MAY_CHANGE = ("device", "chunk", "tensorboard")
@@ -71,7 +72,7 @@ def train(source: str, folder: Path, asked: Settings, observer: Observer | None 
             "seconds": round(seconds, 1),
         }
         description = {"settings": settings.given(), "result": result} | learner.describe()
-        ranks.from_first(partial(runs.write, folder, description, learner.assembly.state_dict(), learner.history))
+        ranks.from_first(partial(runs.write, folder, description, learner.meta_model.state_dict(), learner.history))
     return result | {"run": str(folder), "resumed_from": resumed_from}
 
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from flatshot import runs
-from flatshot.errors import DivergedError, FlatshotError, require_count
+from flatshot.core.errors import DivergedError, FlatshotError, require_count
+from flatshot.core.extras import need
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import Experiment, set_up
-from flatshot.extras import need
-from flatshot.fitting import Fit
-from flatshot.storage import migrations
+from flatshot.storage import migrations, runs
+from flatshot.training.fitting import Fit
 
 STUDY, CONFIG = "study.log", "config.toml"
 _RANGES = {"alpha": (0.001, 0.5), "delta": (0.0005, 2.0), "co_learner": (0.05, 2.0)}

@@ -2,7 +2,7 @@
 
 from flatshot.methods.directions import ASAM, GSAM, SAGM, SAM, Direction, Plain
 from flatshot.methods.method import Method
-from flatshot.methods.presets import METHODS, method, register
+from flatshot.methods.presets import METHODS, method, register, setting_types
 from flatshot.methods.solvers import Implicit, InnerLoop, Reptile, Solver, Unrolled
 
 __all__ = [
@@ -21,4 +21,5 @@ __all__ = [
     "Unrolled",
     "method",
     "register",
+    "setting_types",
 ]

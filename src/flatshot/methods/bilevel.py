@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from flatshot.engine import Batch, Layout, Measure, Partition, Weights
+from flatshot.core.errors import FlatshotError
+from flatshot.engine import Batch, Layout, Partition, TaskFunction, Weights
 from flatshot.engine.graph_nodes import nodes_behind, stray_leaf
-from flatshot.errors import FlatshotError
-from flatshot.methods.assembly import Assembly
 from flatshot.methods.directions import Plain, inverse_norm, names_a_bias
-from flatshot.methods.measures import ClassMeanHead, Prediction, QueryLoss, SupportLoss
+from flatshot.methods.meta_model import MetaModel
 from flatshot.methods.method import Method
+from flatshot.methods.objectives import ClassMeanHead, Prediction, QueryLoss, SupportLoss
 from flatshot.methods.rows import spread
 from flatshot.methods.solvers import Reptile, with_derivative
 
@@ -46,7 +46,7 @@ class Bilevel:
     """The adapted weights as the model has them, before the head is resized to `ways`."""
 
     @classmethod
-    def of(cls, assembly: Assembly, method: Method, ways: int = 0) -> "Bilevel":
+    def of(cls, assembly: MetaModel, method: Method, ways: int = 0) -> "Bilevel":
         trainable = {name: parameter for name, parameter in assembly.named_parameters() if parameter.requires_grad}
         tensors: dict[str, Tensor] = dict(trainable)
         adapted, made = assembly.adapted_names(method), assembly.task_made_names(method)
@@ -85,7 +85,7 @@ class Bilevel:
         return QueryLoss(self.prediction, self.method.co_learner or 0.0)
 
     @property
-    def first_loss(self) -> Measure:
+    def first_loss(self) -> TaskFunction:
         """A loss that needs no adaptation first, and on which the engine can try the model."""
         return self.support_loss if self.method.head == "linear" else QueryLoss(Prediction("prototypes", self.ways))
 
@@ -145,7 +145,7 @@ class AfterAdapting:
 
     problem: Bilevel
     steps: int
-    measure: Measure | None
+    measure: TaskFunction | None
 
     @torch.no_grad()
     def __call__(self, batch: Batch, theta: Tensor) -> tuple[Tensor, ...]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 
 
 class Context(nn.Module):

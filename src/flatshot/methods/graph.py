@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.episodes import Nested
+from flatshot.core.errors import FlatshotError
 from flatshot.engine import as_in_support
-from flatshot.episodes import Nested
-from flatshot.errors import FlatshotError
 from flatshot.methods.method import Method
 from flatshot.models.graph import GCN
 
@@ -43,5 +43,5 @@ class GraphReader(nn.Module):
 
 def sample(nodes: Tensor) -> Tensor:
     """Ten of `nodes`, repeating if they are fewer. The set is the key, so their order cannot give labels away."""
-    shuffled = nodes[keyed.derive(nodes.sum(), nodes).argsort()]
+    shuffled = nodes[prng.derive(nodes.sum(), nodes).argsort()]
     return shuffled[torch.arange(SAMPLED_NODES, device=nodes.device) % len(nodes)]

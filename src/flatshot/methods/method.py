@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from flatshot.errors import FlatshotError, require_count, require_known, require_rate
+from flatshot.core.errors import FlatshotError, require_count, require_known, require_rate
 from flatshot.methods.directions import Direction, Plain
 from flatshot.methods.parts import Part
 from flatshot.methods.solvers import Implicit, Reptile, Solver, Unrolled
@@ -111,6 +111,18 @@ class Method:
     def is_metric(self) -> bool:
         """Whether it compares features instead of adapting weights."""
         return self.head in ("prototypes", "matching")
+
+    @property
+    def needs_classes(self) -> bool:
+        """Whether its head is made from each support set's classes, and so suits any number of them."""
+        return self.head != "linear"
+
+    def tunable(self) -> dict[str, float]:
+        """The settings that a search may vary on a logarithmic scale, with their values here."""
+        radii = self.inner.settings() | self.outer.settings()
+        values = {"inner_lr": None if self.is_metric else self.inner_lr, "co_learner": self.co_learner}
+        values |= {name: radii.get(name) for name in ("alpha", "delta")}
+        return {name: value for name, value in values.items() if value}
 
     @property
     def steps_at_test(self) -> int:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.errors import FlatshotError
 from flatshot.engine import Workload
-from flatshot.errors import FlatshotError
 from flatshot.methods.bilevel import STRAY_PARAMETER, Bilevel, OuterLoss, biases
-from flatshot.methods.measures import QueryLoss
 from flatshot.methods.method import Method
+from flatshot.methods.objectives import QueryLoss
 from flatshot.methods.rows import differences, spread, value_of
 
 
@@ -77,7 +77,7 @@ class MetaBatch:
         layout = self.problem.theta
         pieces = zip(layout.names, layout.sizes, strict=True)
         in_model = torch.cat([theta.new_full((size,), not name.startswith("co_learner.")) for name, size in pieces])
-        noise = keyed.normal(keyed.derive(self._workload.inputs.keys[0], 3), layout.size).to(theta) * in_model
+        noise = prng.normal(prng.derive(self._workload.inputs.keys[0], 3), layout.size).to(theta) * in_model
         noise *= (co_gradient * in_model).norm() / noise.norm()
         return loss + co_loss, gradient + noise + co_gradient * (1 - in_model)
 

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
-from flatshot.errors import require_count, require_rate
+from flatshot.core.errors import require_count, require_rate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-from flatshot.errors import FlatshotError, require_known
+from flatshot.core.errors import FlatshotError, require_known
 from flatshot.methods.directions import SAGM, SAM, Direction
 from flatshot.methods.method import PARTS, Method, make_part
 from flatshot.methods.solvers import Implicit, Reptile, Solver
@@ -47,6 +47,16 @@ def method(name: str, **settings: Any) -> Method:
         in_use = ", ".join(f"{role} is {part.kind}" for role, part in parts.items())
         raise FlatshotError(f"{name} has no use for {key} ({in_use})")
     return dataclasses.replace(chosen, **parts, **{key: settings[key] for key in settings.keys() & _FIELDS})
+
+
+def setting_types() -> dict[str, Any]:
+    """Every setting that `method` takes, with those of the parts imported so far, and its type annotation."""
+    fields = [
+        field for family in PARTS.values() for kind in family.kinds.values() for field in dataclasses.fields(kind)
+    ]
+    types = {field.name: field.type for field in (*fields, *dataclasses.fields(Method)) if field.name != "name"}
+    types |= {name: types[name.partition("_")[2]] for name in part_settings() - types.keys()}
+    return types | dict.fromkeys(PARTS, str)
 
 
 def part_settings() -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 from flatshot.methods.method import Method
 
 VARIABLE = (

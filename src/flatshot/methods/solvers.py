@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 from flatshot.methods.parts import Part
 
 
@@ -39,6 +39,8 @@ class InnerLoop(Protocol):
 
 @dataclass(frozen=True)
 class Solver(Part):
+    outer_optimizer: ClassVar[type[torch.optim.Optimizer]] = torch.optim.Adam
+
     def adapt(self, loop: InnerLoop) -> Iterator[Tensor]:
         """The weights after each step. The outer loss is taken at the last."""
         raise NotImplementedError
@@ -65,6 +67,7 @@ class Reptile(Solver):
     """
 
     minibatch: int = 10
+    outer_optimizer = torch.optim.SGD
 
     def adapt(self, loop: InnerLoop) -> Iterator[Tensor]:
         weights = loop.start.detach()

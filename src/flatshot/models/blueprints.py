@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from flatshot.errors import require_known
+from flatshot.core.errors import require_known
 
 Arguments = ParamSpec("Arguments")
 Model = TypeVar("Model", bound=nn.Module)
@@ -71,6 +71,11 @@ def blueprint_of(model: nn.Module) -> Blueprint | None:
     """`None` for the user's own model, and for a built-in one whose layers have been changed."""
     blueprint, layers = vars(model).get("_blueprint", (None, None))
     return blueprint if layers == repr(model) else None
+
+
+def is_built_in(model: nn.Module) -> bool:
+    """Whether it is one of flatshot's own networks, unchanged, whose last linear layer is known to be its head."""
+    return blueprint_of(model) is not None
 
 
 def co_learner_for(model: nn.Module) -> CoLearner | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from flatshot.errors import require_count, require_rate
+from flatshot.core.errors import require_count, require_rate
 from flatshot.models.blueprints import CoLearner, built_in
 
 

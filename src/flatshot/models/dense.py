@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from flatshot.errors import require_count
+from flatshot.core.errors import require_count
 from flatshot.models.blueprints import CoLearner, built_in
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from flatshot.core.errors import FlatshotError, require_count, require_rate
 from flatshot.core.graph import Graph
-from flatshot.errors import FlatshotError, require_count, require_rate
 from flatshot.models.blueprints import built_in
 from flatshot.models.dense import hidden_layer_co_learner
 from flatshot.models.propagation import Propagation, dropout

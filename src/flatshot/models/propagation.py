@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from flatshot.core.graph import Graph
-from flatshot.models.fields import field_of
+from flatshot.models.neighbourhoods import field_of
 
 _FIELD = "Tensor nodes, Tensor features, Tensor edges, bool subgraphs, ScalarType dtype"
 

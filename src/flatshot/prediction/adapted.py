@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor, nn
 
+from flatshot.core.episodes import Episodes, Nested, map_tensors
+from flatshot.core.errors import FlatshotError
 from flatshot.engine import Batch, Engine, Loss, Network, Task
-from flatshot.engine.norms import Moments, Statistics
-from flatshot.engine.precision import arithmetic
+from flatshot.engine.kernels.norms import Moments, Statistics
+from flatshot.engine.runtime.precision import arithmetic
+from flatshot.engine.runtime.workload import Job
 from flatshot.engine.snapshot import Snapshot
-from flatshot.engine.workload import Job
-from flatshot.episodes import Episodes, Nested, map_tensors
-from flatshot.errors import FlatshotError
 from flatshot.methods import Method, Reptile
-from flatshot.methods.assembly import Assembly, Outputs
 from flatshot.methods.bilevel import Adaptation, AfterAdapting, Bilevel
-from flatshot.methods.measures import Prediction
+from flatshot.methods.meta_model import MetaModel, Outputs
+from flatshot.methods.objectives import Prediction
 from flatshot.methods.solvers import Unrolled
 
 if TYPE_CHECKING:
-    from flatshot.learner import Learner
+    from flatshot.training.learner import Learner
 
 # A pass lends its weights to the learner's own layers, so two must not overlap.
 _ONE_AT_A_TIME = threading.RLock()
@@ -36,7 +36,7 @@ _MEANS_MARGIN = 2.0
 class Adapted:
     """Computes a query's outputs from that query alone, whichever norm the run was trained with."""
 
-    assembly: Assembly
+    assembly: MetaModel
     """Only its layers are used. The values are those of `weights`."""
     norm: str
     prediction: Prediction
@@ -163,9 +163,9 @@ def for_more_classes(learner: "Learner") -> Method:
     return changed
 
 
-def with_features(assembly: Assembly) -> Assembly:
+def with_features(assembly: MetaModel) -> MetaModel:
     """The same layers, also giving the head's input."""
-    twin: Assembly = _shallow_copy(assembly, uses_head=True)
+    twin: MetaModel = _shallow_copy(assembly, uses_head=True)
     return twin
 
 

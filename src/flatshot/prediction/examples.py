@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from flatshot.core.episodes import Nested, map_tensors, tensors_in
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets.groups import beside
-from flatshot.episodes import Nested, map_tensors, tensors_in
-from flatshot.errors import FlatshotError
 from flatshot.prediction import targets as meanings
 from flatshot.prediction.adapted import adapt_to, for_more_classes, inspected, output_shape
 from flatshot.prediction.predictor import Predictor, reader_of
 from flatshot.prediction.readers import Items, Reader
 
 if TYPE_CHECKING:
-    from flatshot.learner import Learner
+    from flatshot.training.learner import Learner
 
 MOST_SUPPORT_VALUES = 50_000_000
 
@@ -67,7 +67,7 @@ def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_wi
 
 def _as_trained(
     learner: "Learner", inputs: dict[str, Any], x: Nested, y: Any, shape: list[int]
-) -> tuple[meanings.Meaning, Tensor] | None:
+) -> tuple[meanings.OutputSpec, Tensor] | None:
     """What the examples' targets are to the model's own outputs, unless they are classes that are new to it."""
     spec = learner.loss.spec
     assert spec is not None
@@ -75,7 +75,7 @@ def _as_trained(
         if len(shape) > 1:
             raise FlatshotError("a predictor gives one class for each input; for tags, call the learner on Episodes")
         if spec.is_floating and isinstance(y[0], list):  # Each is a distribution over the outputs.
-            return meanings.Meaning(list(range(shape[0]))), meanings.read_values({}, x, y, shape[0])[1]
+            return meanings.OutputSpec(list(range(shape[0]))), meanings.read_values({}, x, y, shape[0])[1]
         is_shared = not (spec.is_episodic or spec.ways or spec.is_floating or inputs)
         return meanings.read_numbered_classes(y, shape[0]) if is_shared else meanings.read_shared_classes(inputs, y)
     if spec.kind == "binary":

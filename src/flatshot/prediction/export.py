@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from flatshot import runs
-from flatshot.episodes import Nested, map_tensors, tensors_in
-from flatshot.errors import FlatshotError
-from flatshot.extras import need
+from flatshot.core.episodes import Nested, map_tensors, tensors_in
+from flatshot.core.errors import FlatshotError
+from flatshot.core.extras import need
+from flatshot.storage import runs
 
 if TYPE_CHECKING:
     from flatshot.prediction.predictor import Predictor

@@ -12,17 +12,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from flatshot import runs
+from flatshot.core.episodes import Nested, map_tensors
+from flatshot.core.errors import FlatshotError
 from flatshot.engine.snapshot import Snapshot
-from flatshot.episodes import Nested, map_tensors
-from flatshot.errors import FlatshotError
-from flatshot.methods.measures import Prediction
+from flatshot.methods.objectives import Prediction
 from flatshot.prediction.adapted import Adapted, tensors_of, with_features
 from flatshot.prediction.readers import Items, Reader, reader_for
-from flatshot.prediction.targets import Meaning
+from flatshot.prediction.targets import OutputSpec
+from flatshot.storage import runs
 
 if TYPE_CHECKING:
-    from flatshot.learner import Learner
+    from flatshot.training.learner import Learner
 
 _SUPPORT = "support/"
 
@@ -33,7 +33,7 @@ class Predictor:
 
     adapted: Adapted
     reader: Reader
-    meaning: Meaning
+    meaning: OutputSpec
     run: dict[str, Any]
     """The learner's description."""
     blanks: tuple[Nested, ...]
@@ -114,7 +114,7 @@ def restore(learner: "Learner", about: dict[str, Any], tensors: dict[str, Tensor
         assembly, about["norm"], Prediction(**about["prediction"]), tensors, support, Snapshot.of(assembly.modules())
     )
     return Predictor(
-        adapted, reader_of(learner), Meaning(**about["meaning"]), learner.describe(), _blanks(about["blanks"])
+        adapted, reader_of(learner), OutputSpec(**about["meaning"]), learner.describe(), _blanks(about["blanks"])
     )
 
 

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 
 from flatshot.backbones import Backbone
 from flatshot.backbones.recorded import reopen
+from flatshot.core.episodes import Nested, map_tensors, tensors_in
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets.arrays import as_inputs, as_tensor
-from flatshot.datasets.columns import CategoryFeature, RowEncoder, read_features
-from flatshot.datasets.folders import list_classes, list_images
-from flatshot.datasets.images import read_images
-from flatshot.datasets.readings import in_one_case
-from flatshot.datasets.table_files import TABLE_SUFFIXES, Table, match_column, names_all, read_table
-from flatshot.datasets.table_spec import TableSpec, ValueTarget
-from flatshot.datasets.tables import read_groups, read_times
-from flatshot.datasets.texts import Ngrams, as_texts, read_texts
-from flatshot.episodes import Nested, map_tensors, tensors_in
-from flatshot.errors import FlatshotError
+from flatshot.datasets.images.folders import list_classes, list_images
+from flatshot.datasets.images.reading import read_images
+from flatshot.datasets.tables.columns import CategoryFeature, RowEncoder, read_features
+from flatshot.datasets.tables.files import TABLE_SUFFIXES, Table, match_column, names_all, read_table
+from flatshot.datasets.tables.loading import read_groups, read_times
+from flatshot.datasets.tables.readings import in_one_case
+from flatshot.datasets.tables.spec import TableSpec, ValueTarget
+from flatshot.datasets.tables.texts import Ngrams, as_texts, read_texts
 
 _BATCH = 64
 

@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from flatshot.core.episodes import Nested
+from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec
 from flatshot.datasets.arrays import as_values, number_classes
-from flatshot.datasets.cells import as_name
 from flatshot.datasets.groups import anchor, beside
-from flatshot.datasets.readings import Names
+from flatshot.datasets.tables.cells import as_name
+from flatshot.datasets.tables.readings import Names
 from flatshot.engine import Loss
-from flatshot.episodes import Nested
-from flatshot.errors import FlatshotError
 
 
 @dataclass(frozen=True)
-class Meaning:
+class OutputSpec:
     """What a predictor's outputs stand for, in JSON values."""
 
     classes: list[Any] | None
@@ -69,14 +69,14 @@ def example_targets(inputs: dict[str, Any], loss: Loss, y: Any, outputs: int) ->
     )
 
 
-def read_outputs(spec: TargetSpec, y: Any, shape: list[int]) -> tuple[Meaning, Tensor]:
+def read_outputs(spec: TargetSpec, y: Any, shape: list[int]) -> tuple[OutputSpec, Tensor]:
     """Under a loss that flatshot does not know, the answer is the model's own outputs, of this `shape`."""
     values = as_values(y)
     shape = list(values.shape[1:]) if values[0].numel() == math.prod(shape) else shape
-    return Meaning(None, shape=shape), values if spec.is_floating else values.long()
+    return OutputSpec(None, shape=shape), values if spec.is_floating else values.long()
 
 
-def read_binary(inputs: dict[str, Any], spec: TargetSpec, y: Any, outputs: int) -> tuple[Meaning, Tensor]:
+def read_binary(inputs: dict[str, Any], spec: TargetSpec, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
     """Two classes for one output. Several targets, or ones between 0 and 1, are values, and so are their answers."""
     link: Literal["sigmoid", "identity"] = "sigmoid" if spec.are_logits else "identity"
     if outputs > 1 or (not isinstance(y[0], str) and ((as_values(y) > 0) & (as_values(y) < 1)).any()):
@@ -91,28 +91,28 @@ def read_binary(inputs: dict[str, Any], spec: TargetSpec, y: Any, outputs: int) 
     return replace(meaning, link=link), targets
 
 
-def read_numbered_classes(y: Any, outputs: int) -> tuple[Meaning, Tensor] | None:
+def read_numbered_classes(y: Any, outputs: int) -> tuple[OutputSpec, Tensor] | None:
     """If each label is the number of an output, that output keeps its trained meaning."""
     classes, places = number_classes(y)
     if not all(isinstance(label, int | float) and label in range(outputs) for label in classes):
         return None
-    return Meaning([type(classes[0])(number) for number in range(outputs)]), torch.tensor(classes).long()[places]
+    return OutputSpec([type(classes[0])(number) for number in range(outputs)]), torch.tensor(classes).long()[places]
 
 
-def read_values(inputs: dict[str, Any], x: Nested, y: Any, outputs: int) -> tuple[Meaning, Tensor]:
+def read_values(inputs: dict[str, Any], x: Nested, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
     """With the targets in the form that the run's episodes gave them."""
     values = as_values(y)
     if math.prod(shape := list(values.shape[1:])) != outputs:
         raise FlatshotError(f"the model predicts {outputs} values, and each target has {math.prod(shape)}")
     if "target" not in inputs:
-        return Meaning(None, shape=shape), values
+        return OutputSpec(None, shape=shape), values
     real = torch.ones(1, len(values), dtype=torch.bool)
     place, level = (anchor(each[None].cpu(), real, bool(inputs["time"]))[0, 0] for each in (x, values))
-    meaning = Meaning(None, float(level), inputs["target"]["scale"], shape, place.tolist())
+    meaning = OutputSpec(None, float(level), inputs["target"]["scale"], shape, place.tolist())
     return meaning, (values - level) / meaning.unit
 
 
-def read_shared_classes(inputs: dict[str, Any], y: Any) -> tuple[Meaning, Tensor] | None:
+def read_shared_classes(inputs: dict[str, Any], y: Any) -> tuple[OutputSpec, Tensor] | None:
     """If the targets are among the classes that a run's groups share, each output keeps its trained meaning."""
     classes, places = number_classes(y)
     trained = list(map(as_name, inputs.get("target", {}).get("classes", ())))
@@ -120,14 +120,14 @@ def read_shared_classes(inputs: dict[str, Any], y: Any) -> tuple[Meaning, Tensor
     if not set(spelt) <= matches.keys():
         return None
     named = [_like(classes[0], name) for name in trained]
-    return Meaning(named), torch.tensor([trained.index(matches[name]) for name in spelt])[places]
+    return OutputSpec(named), torch.tensor([trained.index(matches[name]) for name in spelt])[places]
 
 
-def read_new_classes(y: Any) -> tuple[Meaning, Tensor]:
+def read_new_classes(y: Any) -> tuple[OutputSpec, Tensor]:
     classes, places = number_classes(y)
     if len(classes) < 2:
         raise FlatshotError(f"the examples are all of one class, {classes[0]!r}; give at least two classes")
-    return Meaning(classes), places
+    return OutputSpec(classes), places
 
 
 def _like(label: Any, name: str) -> Any:

@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flatshot import analysis, models, runs
+from flatshot import analysis, models
+from flatshot.core.errors import FlatshotError
 from flatshot.datasets import ClassTasks
-from flatshot.errors import FlatshotError
 from flatshot.experiments.run_tasks import tasks_for
 from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import choose_device
-from flatshot.learner import Learner
-from flatshot.loading import load
 from flatshot.methods import SAGM
+from flatshot.storage import runs
+from flatshot.training.learner import Learner
+from flatshot.training.loading import load
 
 TASKS = 4
 """The number of validation tasks on which losses and gradients are measured."""

@@ -5,14 +5,14 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from flatshot import runs
-from flatshot.evaluation import summarise
+from flatshot.core.extras import need
 from flatshot.experiments import tables
 from flatshot.experiments.compare import COMPARISON
 from flatshot.experiments.observer import Observer
-from flatshot.extras import need
 from flatshot.report.findings import TASKS, Findings, examine
 from flatshot.report.plots import plots
+from flatshot.storage import runs
+from flatshot.training.evaluation import summarise
 
 
 def write_report(folder: Path, device: str | None = None, observer: Observer | None = None) -> Path:

@@ -4,9 +4,9 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from flatshot.evaluation import metric_in
-from flatshot.extras import need
+from flatshot.core.extras import need
 from flatshot.report.findings import Findings
+from flatshot.training.evaluation import metric_in
 
 # Names from users' data must not be read as mathematics.
 _STYLE = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "svg.hashsalt": "flatshot"}

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from flatshot import keyed
+from flatshot.core import prng
+from flatshot.core.errors import FlatshotError
 from flatshot.engine.network import Probe
-from flatshot.errors import FlatshotError
 from flatshot.methods import Method
-from flatshot.methods.assembly import HEAD_ADVICE, Assembly
+from flatshot.methods.meta_model import HEAD_ADVICE, MetaModel
 
 
 class _Last(NamedTuple):
@@ -23,7 +23,7 @@ class _Last(NamedTuple):
     """For each example."""
 
 
-def confirm_head(assembly: Assembly, method: Method, probe: Probe, ways: int) -> None:
+def confirm_head(assembly: MetaModel, method: Method, probe: Probe, ways: int) -> None:
     """A method that reads or remakes the head's input needs class scores of it. The others need only a last layer."""
     last, guess = _find_last(assembly, probe), assembly.head_name
     is_needed = assembly.uses_head and not method.is_metric
@@ -44,7 +44,7 @@ def confirm_head(assembly: Assembly, method: Method, probe: Probe, ways: int) ->
     assembly.head_name, assembly.head_is_confirmed = found, True
 
 
-def _find_last(assembly: Assembly, probe: Probe) -> _Last | None:
+def _find_last(assembly: MetaModel, probe: Probe) -> _Last | None:
     layers = assembly.model.named_modules()
     names: dict[nn.Module, str] = {layer: name for name, layer in layers if isinstance(layer, nn.Linear)}
     latest: dict[nn.Module, Any] = {}
@@ -60,7 +60,7 @@ def _find_last(assembly: Assembly, probe: Probe) -> _Last | None:
     # A later one may be an auxiliary head, which the outputs do not read.
     for layer, output in reversed(latest.items()):
         if isinstance(output, Tensor) and output.is_floating_point():
-            noise = keyed.normal(probe.key, *output.shape).to(output)
+            noise = prng.normal(probe.key, *output.shape).to(output)
             noise[0] *= 3  # Or a norm would look like a temperature.
             try:
                 found = _outputs_with(noise, layer, assembly, probe)
@@ -72,7 +72,7 @@ def _find_last(assembly: Assembly, probe: Probe) -> _Last | None:
     return None
 
 
-def _outputs_with(noise: Tensor, layer: nn.Module, assembly: Assembly, probe: Probe) -> Tensor:
+def _outputs_with(noise: Tensor, layer: nn.Module, assembly: MetaModel, probe: Probe) -> Tensor:
     """With `noise` in place of the layer's output, since a real one can be zero, or equal to another by chance."""
     with (
         layer.register_forward_hook(lambda *call: noise.clone() if call[2].shape == noise.shape else None),

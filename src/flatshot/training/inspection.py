@@ -7,13 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from flatshot.core.episodes import Episodes, Examples
 from flatshot.core.targets import TargetSpec
 from flatshot.engine import Loss
 from flatshot.engine.audit import first_pass
 from flatshot.engine.network import Network, Probe, is_tracking_norm
-from flatshot.episodes import Episodes, Examples
 from flatshot.methods import Method
-from flatshot.methods.assembly import Assembly
+from flatshot.methods.meta_model import MetaModel
 from flatshot.training.heads import confirm_head
 from flatshot.training.targets import decide
 
@@ -21,7 +21,7 @@ from flatshot.training.targets import decide
 def inspect(network: Network, method: Method, episodes: Episodes, modes: Mapping[nn.Module, bool]) -> TargetSpec:
     """Settle the assembly's head and frozen norms, and decide the targets. `modes` are the layers' first ones."""
     assembly, loss = network.module, Loss(network.loss.function)
-    assert isinstance(assembly, Assembly)
+    assert isinstance(assembly, MetaModel)
     loss.written_for = network.loss.written_for
     trainable = {name: tuple(each.shape) for name, each in network.tensors.items() if each.requires_grad}
     probe = Probe.of(network.but(loss=loss), episodes, torch.tensor(0, device=episodes.support_y.device), trainable)
@@ -43,7 +43,7 @@ def inspect(network: Network, method: Method, episodes: Episodes, modes: Mapping
     return loss.spec
 
 
-def _find_frozen_norms(assembly: Assembly, probe: Probe, modes: Mapping[nn.Module, bool]) -> list[str]:
+def _find_frozen_norms(assembly: MetaModel, probe: Probe, modes: Mapping[nn.Module, bool]) -> list[str]:
     """The stored means that the model's own code asks `F.batch_norm` to use while its layers are in these `modes`."""
     task = replace(probe, network=probe.network.but(training=True)).task()
     with ExitStack() as stack, assembly.bare():

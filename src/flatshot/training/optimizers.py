@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from torch import nn
 from torch.optim import Optimizer
 
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 
 MakesOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from flatshot.core.episodes import Episodes, Examples
+from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec, align, classes_shown
 from flatshot.engine.losses import Loss, masked_mean, per_example, require_outputs_for
-from flatshot.episodes import Episodes, Examples
-from flatshot.errors import FlatshotError
 
 METRICS = ("accuracy", "mse", "loss")
 MetricFunction = Callable[[Tensor, Tensor], Tensor | float]

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from flatshot.core.episodes import Episodes, tensors_in
+from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec, align, classes_shown
 from flatshot.engine.losses import Loss
 from flatshot.engine.randomness import OperatorMode
-from flatshot.episodes import Episodes, tensors_in
-from flatshot.errors import FlatshotError
 
 _LABELS_TRIED = 16
 

@@ -10,7 +10,7 @@ import tomllib
 from importlib import resources
 from typing import Any
 
-from flatshot.errors import require_known
+from flatshot.core.errors import require_known
 from flatshot.experiments.settings import METHOD, Settings
 from flatshot.methods import METHODS, Reptile
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import torch
 
-from flatshot import runs
 from flatshot.experiments import costs
-from flatshot.experiments.reproduction.catalogue import Cell, digest
+from flatshot.experiments.reproduction.definitions import Cell, digest
 from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import choose_device, defaults_for, set_up
-from flatshot.fitting import Plan
+from flatshot.storage import runs
+from flatshot.training.fitting import Plan
 
 _SHARE_FOR_EVALUATING, _FEWEST_EPISODES, _SHORT_RUNS_VALIDATIONS = 0.2, 10, 4
 # These change how much work is done, or its answer, but not the time of a step.

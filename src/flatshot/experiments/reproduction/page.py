@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from flatshot import runs
-from flatshot.errors import FlatshotError
+from flatshot.core.errors import FlatshotError
 from flatshot.experiments.intervals import paired_difference
-from flatshot.experiments.reproduction.catalogue import Cell, Table
+from flatshot.experiments.reproduction.definitions import Cell, Table
 from flatshot.experiments.reproduction.running import Result, stored
 from flatshot.experiments.tables import Rows, estimate, markdown_table, markdown_text
+from flatshot.storage import runs
 
 _MARK = "<!-- Written by `flatshot reproduce --page`. Edit the tables or the results, and not this page. -->"
 _OPENING = """# Results

@@ -9,18 +9,18 @@ from urllib.parse import quote
 
 import torch
 
-from flatshot import runs
-from flatshot.datasets.photos import is_re_encoded
-from flatshot.errors import DivergedError, require_count
+from flatshot.core.errors import DivergedError, require_count
+from flatshot.datasets.benchmarks.photos import is_re_encoded
 from flatshot.experiments.evaluate import evaluate
 from flatshot.experiments.intervals import over_seeds
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.reproduction.budget import Clock, fit_into, hardware, resolved, steps_of, with_steps
-from flatshot.experiments.reproduction.catalogue import Cell, Table, digest
+from flatshot.experiments.reproduction.definitions import Cell, Table, digest
 from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import make_method, seeded
 from flatshot.experiments.train import train
 from flatshot.experiments.tune import tune
+from flatshot.storage import runs
 
 Result = dict[str, Any]
 # These leave a cell as its table defines it, or say only how surely it is measured.

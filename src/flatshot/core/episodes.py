@@ -1,0 +1,134 @@
+"""A batch of few-shot tasks."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from flatshot.core.errors import FlatshotError
+
+Nested: TypeAlias = Any
+"""A tensor, or tuples, lists and dicts of tensors."""
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: Nested) -> Nested:
+    """Apply `function` to every tensor, keeping the structure."""
+    # `torch.utils._pytree` does this too, but on small models it would take a tenth of every step.
+    if isinstance(nested, Tensor):
+        return function(nested)
+    if isinstance(nested, Mapping):
+        return {name: map_tensors(function, value) for name, value in nested.items()}
+    if isinstance(nested, tuple | list):
+        values = [map_tensors(function, value) for value in nested]
+        return getattr(nested, "_make", type(nested))(values)
+    return nested
+
+
+def tensors_in(nested: Nested) -> list[Tensor]:
+    """Every tensor, in order."""
+    if isinstance(nested, Tensor):
+        return [nested]
+    if isinstance(nested, Mapping | tuple | list):
+        values = nested.values() if isinstance(nested, Mapping) else nested
+        return [tensor for value in values for tensor in tensors_in(value)]
+    return []
+
+
+class Examples(NamedTuple):
+    """A support or a query set. `mask` is false on padding."""
+
+    x: Nested
+    y: Tensor
+    mask: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Episodes:
+    """Tasks, each a support set to learn from and queries to answer.
+
+    Inputs, targets and masks have shape `[tasks, examples, ...]`. Inputs may be tuples or dicts of such tensors. Masks
+    are false on padding, which neither the loss nor batch norm sees. `context` is shared by all tasks, such as a graph
+    whose node numbers are the inputs, and is the model's last argument. `ways` says that each task numbers so many
+    classes of its own from 0, so that any further outputs of the model are spare.
+    """
+
+    support_x: Nested
+    support_y: Tensor
+    query_x: Nested
+    query_y: Tensor
+    support_mask: Tensor | None = None
+    query_mask: Tensor | None = None
+    context: Nested = None
+    ways: int | None = None
+
+    def __post_init__(self) -> None:
+        _check_shapes("support", self.support)
+        _check_shapes("query", self.query)
+        if len(self.support_y) != len(self.query_y):
+            raise FlatshotError(f"the support set has {len(self.support_y)} tasks and the queries {len(self.query_y)}")
+
+    @property
+    def support(self) -> Examples:
+        return Examples(self.support_x, self.support_y, self.support_mask)
+
+    @property
+    def query(self) -> Examples:
+        return Examples(self.query_x, self.query_y, self.query_mask)
+
+    def __len__(self) -> int:
+        return len(self.support_y)
+
+    def __getitem__(self, tasks: slice) -> "Episodes":
+        return self._map(lambda tensor: tensor[tasks], self.context)
+
+    def to(self, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> "Episodes":
+        """The same episodes on `device`, with floating-point tensors as `dtype`."""
+
+        def move(tensor: Tensor) -> Tensor:
+            if tensor.is_inference() and not torch.is_inference_mode_enabled():
+                tensor = tensor.clone()  # Adapting needs autograd, which refuses these.
+            return tensor.to(device=device, dtype=dtype if tensor.is_floating_point() else None)
+
+        return self._map(move, map_tensors(move, self.context))
+
+    @property
+    def requires_grad(self) -> bool:
+        return any(tensor.requires_grad for tensor in tensors_in((self.support, self.query, self.context)))
+
+    def detach(self) -> "Episodes":
+        return self._map(Tensor.detach, map_tensors(Tensor.detach, self.context)) if self.requires_grad else self
+
+    def count_ways(self) -> int:
+        """One more than the largest label of a real support example."""
+        if self.support_y.is_floating_point() or self.support_y.ndim != 2:
+            raise FlatshotError("this method compares classes, so it needs one integer label for each example")
+        labels = self.support_y if self.support_mask is None else self.support_y * self.support_mask
+        return int(labels.max()) + 1
+
+    def require_real_examples(self) -> None:
+        for part, mask in {"support": self.support_mask, "query": self.query_mask}.items():
+            if mask is not None and not mask.any(1).all():
+                raise FlatshotError(f"{part}_mask is false on every example of task {int(mask.any(1).int().argmin())}")
+
+    def _map(self, function: Callable[[Tensor], Tensor], context: Nested) -> "Episodes":
+        support, query = map_tensors(function, (self.support, self.query))
+        return Episodes(support.x, support.y, query.x, query.y, support.mask, query.mask, context, self.ways)
+
+
+def _check_shapes(part: str, examples: Examples) -> None:
+    inputs = tensors_in(examples.x)
+    if not inputs or not isinstance(examples.y, Tensor):
+        raise FlatshotError(f"{part}_x and {part}_y must be tensors; torch.as_tensor converts arrays and lists")
+    expected = examples.y.shape[:2]
+    if len(expected) < 2 or 0 in expected:
+        raise FlatshotError(f"{part}_y has shape {list(examples.y.shape)}; it needs [tasks, examples, ...], none empty")
+    for tensor in inputs:
+        if tensor.shape[:2] != expected:
+            raise FlatshotError(
+                f"{part}_x has shape {list(tensor.shape)} and {part}_y {list(examples.y.shape)}; "
+                "both must start with [tasks, examples]"
+            )
+    if examples.mask is not None and (examples.mask.shape != expected or examples.mask.dtype != torch.bool):
+        raise FlatshotError(f"{part}_mask must be a bool tensor of shape {list(expected)}")

@@ -1,0 +1,1 @@
+"""The published benchmarks: their files, formats and splits."""

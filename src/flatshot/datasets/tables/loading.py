@@ -1,0 +1,304 @@
+"""A user's table as tasks: its groups, or else the classes of its target."""
+
+import os
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+
+from flatshot.core.errors import FlatshotError, require_known
+from flatshot.datasets.features import Pretrained
+from flatshot.datasets.groups import Grouped, plan_groups
+from flatshot.datasets.identity import KeyOf, content_key, digest_of, without_copies
+from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, plan
+from flatshot.datasets.tables.cells import folded, is_gap
+from flatshot.datasets.tables.columns import (
+    CategoryFeature,
+    Feature,
+    NameColumn,
+    NumberFeature,
+    QuantityColumn,
+    RowEncoder,
+    fit_features,
+    read_features,
+)
+from flatshot.datasets.tables.counters import is_saved_index, numbers_the_rows
+from flatshot.datasets.tables.files import Table, read_table
+from flatshot.datasets.tables.readings import Dates, Names, fit_quantities, holds_quantities, in_one_case
+from flatshot.datasets.tables.spec import ClassTarget, TableSpec, ValueTarget
+from flatshot.datasets.tables.texts import Ngrams, read_texts
+from flatshot.datasets.tasks import Splits, Store
+
+_MOST_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class Roles:
+    """What each column is for. `load` describes them."""
+
+    target: str | None = None
+    group: str | None = None
+    time: str | None = None
+    text: str | None = None
+    features: Sequence[str] | None = None
+    drop: Sequence[str] | None = None
+    categorical: Sequence[str] | None = None
+    target_type: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.target_type is not None:
+            require_known("target_type", self.target_type, ("classes", "values"))
+        lists = self.features, self.drop, self.categorical
+        for is_wrong, problem in [
+            (any(isinstance(names, str) for names in lists), "features, drop and categorical are lists of columns"),
+            (self.features and self.drop, "give features or drop, not both"),
+            (self.text and any(lists), "text is the only input, so features, drop and categorical do not apply"),
+            (self.time and not self.group, "time orders the rows of each group, so it needs group"),
+            (self.target_type == "values" and not self.group, "to predict values, name the tasks' column with group"),
+        ]:
+            if is_wrong:
+                raise FlatshotError(problem)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """What each row of a table is, and the rows of each task: a group, or else a class."""
+
+    labels: list[str] | None
+    """`None` if the target is values."""
+    texts: list[str] | None
+    times: Tensor | None
+    members: dict[str, Tensor]
+    notes: list[str]
+
+
+def load_table(
+    source: Any,
+    roles: Roles,
+    pretrained: Pretrained | None,
+    prepared_as: dict[str, Any] | None,
+    **options: Unpack[SplitOptions],
+) -> Splits:
+    """Scaling and categories see the training rows alone, and nothing is fitted if `prepared_as` is a run's inputs."""
+    path = str(Path(source).expanduser().resolve()) if isinstance(source, str | os.PathLike) else ""
+    if roles.target is None:
+        raise FlatshotError(f"{path or 'this'} is not a folder, so it is read as a table; name its target column")
+    if pretrained and pretrained.backbone.blocks and roles.group:
+        raise FlatshotError("with groups the backbone stays frozen; leave out backbone_blocks")
+    if pretrained and not roles.text:
+        raise FlatshotError("a backbone reads images or text; name the table's text column with text")
+    table = read_table(source, [name for name in (roles.target, roles.group, roles.time, roles.text) if name])
+    target = table.find(roles.target)
+    if target in [table.find(name) for name in (roles.group, roles.time, roles.text, *(roles.features or ())) if name]:
+        raise FlatshotError(f"column {target!r} is the target, so it cannot also be an input, the group or the time")
+    spec = TableSpec.from_json(prepared_as) if prepared_as else _fit_roles(table, roles, target)
+    if not spec.has_readings:
+        spec = spec.with_readings_of(table)
+    rows = _read_rows(table, spec)
+
+    if spec.group:
+        split, recorded = plan_groups(rows.members, rows.times, **options)
+    else:
+        _require_classes(table, target, rows.members, roles)
+        sizes = {name: len(numbers) for name, numbers in rows.members.items()}
+        with _explaining(rows.notes):
+            split, size, recorded = plan(sizes, {}, EpisodeSize(), **options)
+    recorded |= roles.given() | (pretrained.options() if pretrained else {})
+    counters: list[str] = []
+    if not prepared_as:
+        training = [rows.members[name] for name in split["train"]]
+        spec = replace(spec, target=_scaled(table, spec.target, training))
+        if not spec.text:
+            features, counters = _choose_features(table, roles, torch.cat(training), rows.members.values())
+            spec = replace(spec, features=features)
+
+    store, inputs = _prepare(table, spec, rows.texts, pretrained)
+    names = [f"row {row}" for row in table.rows]
+    if rows.texts:
+        names = [f"{name}: {text}" for name, text in zip(names, rows.texts, strict=True)]
+    digest, key_of = _identity(table, spec, rows)
+    if spec.group:
+        grouped = Grouped(store, _read_targets(table, spec.target), rows.members, inputs, rows.times, names, digest)
+        splits = replace(grouped, key_of=key_of).tasks(path, split, recorded)
+    else:
+        labelled = Labelled(store, rows.members, split, inputs, names=names, digest=digest, key_of=key_of)
+        splits = labelled.tasks(path, size, **recorded)
+    alone = sum(len(rows.members[name]) for name in rows.members.keys() - set[str]().union(*split.values()))
+    return replace(splits, notes=_notes(spec, counters, rows.notes, alone))
+
+
+def _fit_roles(table: Table, roles: Roles, target: str) -> TableSpec:
+    """What has to be known before the rows are split."""
+    group, time, text = (name and table.find(name) for name in (roles.group, roles.time, roles.text))
+    as_classes = ClassTarget(target, Names.fit(table.columns[target]))
+    return TableSpec(
+        _fit_shared_target(table, as_classes, roles.target_type) if group else as_classes,
+        text=text,
+        group=NameColumn(group, Names.fit(table.columns[group])) if group else None,
+        time=QuantityColumn(time, fit_quantities(table, time)) if time else None,
+    )
+
+
+def _fit_shared_target(table: Table, target: ClassTarget, kind: str | None) -> ClassTarget | ValueTarget:
+    column, names = target.name, list(map(target.reading.name, table.columns[target.name]))
+    classes = sorted(set(in_one_case(names)) - {""})
+    if len(classes) < 2:
+        raise FlatshotError(f"{table.source}, column {column!r}, is the same in every row")
+    if kind == "classes" or (kind is None and (len(classes) == 2 or not holds_quantities(table, column))):
+        if len(classes) > _MOST_CLASSES:
+            raise FlatshotError(f"{table.source}, column {column!r}, has more than {_MOST_CLASSES:,} classes")
+        return replace(target, classes=tuple(classes))
+    return ValueTarget(column, fit_quantities(table, column, advice=", or set target_type to classes"), scale=1.0)
+
+
+def _scaled(table: Table, target: ClassTarget | ValueTarget, training: list[Tensor]) -> ClassTarget | ValueTarget:
+    if isinstance(target, ClassTarget):
+        return target
+    values = target.values(table)
+    spread = torch.cat([values[rows] - values[rows].mean() for rows in training]).std()
+    return ValueTarget(target.name, fit_quantities(table, target.name, torch.cat(training)), float(spread) or 1.0)
+
+
+def _read_rows(table: Table, spec: TableSpec) -> _Rows:
+    labels = spec.target.names(table) if isinstance(spec.target, ClassTarget) else None
+    texts = read_texts(table, spec.text) if spec.text else None
+    has_target: Sequence[object] = labels or [not is_gap(cell) for cell in table.columns[table.find(spec.target.name)]]
+    kept = [place for place, has in enumerate(has_target) if has and (texts is None or texts[place])]
+    notes = []
+    if lacking := len(table.rows) - len(kept):
+        notes.append(f"left out {lacking:,} rows with no target{' or no text' * bool(texts)}")
+
+    spelled = read_groups(table, spec.group, kept) if spec.group else labels or []
+    keys = in_one_case(spelled) if spec.has_readings else spelled
+    if merged := sorted({(spelled[place], keys[place]) for place in kept if spelled[place] != keys[place]}):
+        others = f", and likewise for {len(merged) - 1:,} other spellings" * (len(merged) > 1)
+        notes.append(f"took {merged[0][0]!r} for {merged[0][1]!r}{others}")
+    members = _members(keys, kept)
+
+    if texts and spec.has_readings:
+        # Runs of characters, and most backbones, see neither case nor spacing.
+        # Groups may each answer the same text in their own way, as raters do.
+        contents = [(key if spec.group else "", folded(text)) for key, text in zip(keys, texts, strict=True)]
+        members, copies = without_copies(members, contents)
+        if copies:
+            notes.append(f"left out {copies:,} rows whose text is a copy of another's")
+    return _Rows(labels, texts, read_times(table, spec.time, kept) if spec.time else None, members, notes)
+
+
+def read_groups(table: Table, column: NameColumn, rows: Iterable[int]) -> list[str]:
+    groups = column.names(table)
+    _require_filled(table, column.name, (row for row in rows if not groups[row]))
+    return groups
+
+
+def read_times(table: Table, column: QuantityColumn, rows: Iterable[int]) -> Tensor:
+    times = column.values(table)
+    missing = times.isnan().tolist()
+    _require_filled(table, column.name, (row for row in rows if missing[row]))
+    return times
+
+
+def _require_filled(table: Table, column: str, empty: Iterable[int]) -> None:
+    for row in empty:
+        raise FlatshotError(f"{table.source}, row {table.rows[row]}, has no {column!r}; fill it in or delete the row")
+
+
+def _members(keys: list[str], rows: list[int]) -> dict[str, Tensor]:
+    members = defaultdict(list)
+    for row in rows:
+        members[keys[row]].append(row)
+    return {name: torch.tensor(rows) for name, rows in members.items()}
+
+
+def _require_classes(table: Table, target: str, members: dict[str, Tensor], roles: Roles) -> None:
+    has_single = min(map(len, members.values()), default=0) == 1
+    if roles.target_type is None and has_single and holds_quantities(table, target):
+        raise FlatshotError(
+            f"{table.source}, column {target!r}, has values rather than classes; name the tasks' column with group"
+        )
+
+
+@contextmanager
+def _explaining(notes: list[str]) -> Iterator[None]:
+    """A class that is too small here may not look it in the file."""
+    try:
+        yield
+    except FlatshotError as error:
+        raise FlatshotError(f"{error} ({'; '.join(notes)})" if notes else str(error)) from None
+
+
+def _choose_features(
+    table: Table, roles: Roles, training: Tensor, tasks: Collection[Tensor]
+) -> tuple[list[Feature], list[str]]:
+    """The features, and the names of the columns that were left out for numbering the rows."""
+    categorical = {table.find(name) for name in roles.categorical or ()}
+    named = categorical | {table.find(name) for name in (roles.time, *(roles.features or ())) if name}
+    unused = {table.find(name) for name in (roles.target, roles.group, *(roles.drop or ())) if name}
+    chosen = {table.find(name) for name in roles.features or table.columns.keys() - unused}
+    counters = set(filter(is_saved_index, chosen - named))
+    features = fit_features(table, chosen - counters, categorical, training)
+    counters |= {
+        each.name
+        for each in features
+        if isinstance(each, NumberFeature) and each.name not in named and not isinstance(each.reading, Dates)
+        if numbers_the_rows(each.name, each.values(table), tasks)
+    }
+    if not (features := [each for each in features if each.name not in counters]):
+        but = f" but {min(counters)!r}, which numbers the rows; to use it, name it in features" if counters else ""
+        raise FlatshotError(f"{table.source} has no feature column that varies over the training rows{but}")
+    return features, sorted(counters)
+
+
+def _prepare(
+    table: Table, spec: TableSpec, texts: list[str] | None, pretrained: Pretrained | None
+) -> tuple[Store, dict[str, Any]]:
+    if texts is None:
+        encoder = RowEncoder(spec.features)
+        return encoder(read_features(table, spec.features)), spec.to_json() | {"shape": [encoder.width]}
+    if pretrained is None:
+        return Ngrams(texts), spec.to_json() | {"shape": [Ngrams.WIDTH]}
+    features, backbone = pretrained.of_texts(texts)
+    return features, spec.to_json() | {"shape": backbone["shape"][-1:], "backbone": backbone}
+
+
+def _identity(table: Table, spec: TableSpec, rows: _Rows) -> tuple[str, KeyOf]:
+    """The digest, and each row's key, of the columns in use as they were understood. The rest does not count."""
+    features = [each.names(table) if isinstance(each, NameColumn) else each.values(table) for each in spec.features]
+    target = spec.target.values(table) if isinstance(spec.target, ValueTarget) else rows.labels
+    in_a_row = (*features, rows.texts, target if spec.group else None)
+    columns = [each.numpy() if isinstance(each, Tensor) else each for each in in_a_row if each is not None]
+    digest = digest_of(features, rows.texts, target, rows.times, rows.members)
+    return digest, lambda row: content_key([column[row] for column in columns])
+
+
+def _read_targets(table: Table, target: ClassTarget | ValueTarget) -> Tensor:
+    if isinstance(target, ValueTarget):
+        return target.values(table)
+    labels, places = target.names(table), {"": 0} | {name: place for place, name in enumerate(target.classes)}
+    for label, cell in zip(labels, table.columns[column := table.find(target.name)], strict=True):
+        if label not in places:
+            raise table.refuse(column, cell, "is not one of the run's classes")
+    return torch.tensor([places[label] for label in labels])
+
+
+def _notes(spec: TableSpec, counters: list[str], on_rows: list[str], alone: int) -> list[str]:
+    numbers, categories = (
+        [each.name for each in spec.features if isinstance(each, kind)] for kind in (NumberFeature, CategoryFeature)
+    )
+    notes = {
+        f"predicting the {'value' if isinstance(spec.target, ValueTarget) else 'class'} in {spec.target.name!r}": True,
+        f"numbers: {', '.join(numbers)}": numbers,
+        f"categories: {', '.join(categories)}": categories,
+        f"left out as row numbers or identifiers, unless named in features: {', '.join(counters)}": counters,
+        **dict.fromkeys(on_rows, True),
+        f"left out {alone:,} rows of groups that have only one row, or only one time": alone,
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,0 +1,1 @@
+"""Layers written for many tasks at once and for second derivatives."""

@@ -1,0 +1,98 @@
+"""Swaps functions wherever a module calls them, in stock layers and in the user's own code alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from flatshot.engine.kernels import convolution
+from flatshot.engine.kernels.norms import Statistics, as_in_support
+
+
+class StandIns(TorchFunctionMode):
+    def __init__(self, statistics: Statistics, fused: bool) -> None:
+        super().__init__()
+
+        def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> Tensor:
+            return statistics.batch_norm(x, mean, variance, weight, bias, *rest[:3])
+
+        self._table: dict[Any, Callable[..., Any]] = {
+            F.batch_norm: statistics.batch_norm,
+            F.instance_norm: statistics.instance_norm,
+            torch.batch_norm: batch_norm,
+            as_in_support: statistics.carry,
+            torch._weight_norm: _weight_norm,
+            F.hardsigmoid: _hardsigmoid,
+            F.embedding: _embedding,
+            F.embedding_bag: _embedding_bag,
+        }
+        if fused:
+            self._table |= {torch.conv2d: convolution.conv2d, Tensor.view: _view}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._table.get(func, func)(*args, **(kwargs or {}))
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The fused kernel's second derivative is wrong."""
+    return v * (g / torch.norm_except_dim(v, 2, dim))
+
+
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """The fused kernel has no second derivative."""
+    gate = F.relu6(input + 3) / 6
+    return input.copy_(gate) if inplace else gate
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """Always dense. PyTorch shortens the rows in place and unseen by autograd; here only those looked up are."""
+    rows = F.embedding(input, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
+    if max_norm is None:
+        return rows
+    lengths = torch.linalg.vector_norm(fixed := rows.detach(), norm_type, dim=-1, keepdim=True)
+    return rows + fixed * torch.where(lengths > max_norm, max_norm / (lengths + 1e-7) - 1, 0)
+
+
+def _embedding_bag(
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    mode: str,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+    **lookup: Any,
+) -> Tensor:
+    """The fused kernel has no second derivative."""
+    if offsets is None:
+        offsets, include_last_offset = torch.arange(len(input), device=input.device) * input.shape[1], False
+    ids = input.flatten()
+    rows = _embedding(ids, weight, padding_idx, **lookup)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.reshape(-1, 1)
+    # Padding, and whatever follows a last offset, goes to one more bag that is then dropped.
+    count = len(offsets) - include_last_offset
+    bags = torch.bucketize(torch.arange(len(ids), device=ids.device), offsets, right=True) - 1
+    if padding_idx is not None:
+        bags = torch.where(ids == padding_idx % len(weight), count, bags)
+    empty, places = rows.new_zeros(count + 1, rows.shape[1]), bags[:, None].expand_as(rows)
+    return empty.scatter_reduce(0, places, rows, "amax" if mode == "max" else mode, include_self=False)[:count]
+
+
+def _view(x: Tensor, *shape: Any, **named: Any) -> Tensor:
+    """Channels-last maps cannot always be viewed as the user's code expects."""
+    if x.ndim == 4 and shape and not isinstance(shape[0], torch.dtype):
+        return x.reshape(*shape)
+    return x.view(*shape, **named)

@@ -1,0 +1,1 @@
+"""Where and how a job runs: chunks, threads, ranks and CUDA graphs."""

@@ -1,0 +1,35 @@
+"""Measures the memory of tensors in the same way on every device."""
+
+import weakref
+from typing import Any
+
+import torch
+
+from flatshot.core.episodes import tensors_in
+from flatshot.engine.randomness import OperatorMode
+
+
+class MemoryMeter(OperatorMode):
+    """Counts the bytes of the tensors made within it: their `total`, and the `peak` of those alive at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total, self.peak, self._alive = 0, 0, 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        read = {storage.data_ptr() for storage in _storages((args, kwargs))}
+        for storage in _storages(result):
+            if storage.data_ptr() not in read:
+                self._change(storage.nbytes())
+                weakref.finalize(storage, self._change, -storage.nbytes())
+        return result
+
+    def _change(self, size: int) -> None:
+        self._alive += size
+        self.total += max(size, 0)
+        self.peak = max(self.peak, self._alive)
+
+
+def _storages(nested: Any) -> list[torch.UntypedStorage]:
+    return [tensor.untyped_storage() for tensor in tensors_in(nested) if tensor.layout == torch.strided]

@@ -1,0 +1,1 @@
+"""From the Python of one task to a checked program for many."""

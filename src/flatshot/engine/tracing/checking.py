@@ -1,0 +1,58 @@
+"""Checks a program against the one that it was made from, before it is trusted."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from flatshot.core import prng
+from flatshot.core.episodes import map_tensors, tensors_in
+from flatshot.engine.tracing.fx import Program, looped
+
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
+_SHARE_MOVED = 0.01
+
+
+def require_same_trace(graph: fx.GraphModule, function: Program, arguments: Sequence[Tensor]) -> None:
+    if not _agree(graph.forward(*arguments), function(*arguments)):
+        raise RuntimeError("the trace disagrees with the Python that it was traced from")
+
+
+def require_same_batched(
+    program: Program, batched: fx.GraphModule, single: fx.GraphModule, arguments: Sequence[Tensor], per_task: int
+) -> None:
+    """On every task, each at weights of its own. `program` is how `batched` will be run.
+
+    Rounding can flip a pooling choice, so float64 decides wherever a lower precision disagrees.
+    """
+    weights, keys, *others = arguments
+    arguments = [weights * (1 + _SHARE_MOVED * prng.uniform(keys, weights.shape[1]).to(weights)), keys, *others]
+    if _agree(program(*arguments), looped(single.forward, per_task)(*arguments)):
+        return
+    doubled = map_tensors(_as_float64, arguments)
+    if not _agree(_InFloat64(batched).on(*doubled), looped(_InFloat64(single).on, per_task)(*doubled)):
+        raise RuntimeError("the batched program disagrees with the single one")
+
+
+def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    def are_close(first: Tensor, second: Tensor) -> bool:
+        tolerance = _TOLERANCES.get(second.dtype, 0.0)
+        first, second = first.nan_to_num(0, 1, -1), second.nan_to_num(0, 1, -1)
+        return bool((first - second).norm() <= tolerance * (second.norm() + 1e-3))
+
+    return all(are_close(first, second) for first, second in zip(ours, theirs, strict=True))
+
+
+class _InFloat64(fx.Interpreter):
+    def on(self, *arguments: Tensor) -> Sequence[Tensor]:
+        return tensors_in(self.run(*arguments))
+
+    def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
+        return fx.node.map_aggregate(super().fetch_args_kwargs_from_env(n), _as_float64)
+
+
+def _as_float64(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.is_floating_point() else value
+    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value

@@ -1,0 +1,72 @@
+"""Turns a function of one task into a flat list of operators, for one task or for many.
+
+The function is traced whole, with its derivatives already taken by ordinary autograd, and only then batched. Nothing is
+ever differentiated around `vmap`, which gives wrong second derivatives through PyTorch's norms.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from flatshot.engine.kernels import batching
+from flatshot.engine.tracing.rewriting import mutates, simplify
+
+Program = Callable[..., Sequence[Tensor]]
+
+
+# `vmap` has no rule for the operators that functionalising leaves in place of `copy_` and `fill_`.
+_BATCHABLE: dict[Any, Callable[..., Tensor]] = {
+    torch.ops.aten.copy.default: lambda target, source, *_: source.to(target).expand_as(target),
+    torch.ops.aten.fill.Scalar: torch.full_like,
+}
+
+
+def trace(function: Program, arguments: Sequence[Tensor]) -> fx.GraphModule:
+    """Raises if the function's path depends on the values of its arguments."""
+    graph = _record(function, arguments)
+    for node in graph.graph.find_nodes(op="get_attr"):
+        if any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
+            raise RuntimeError("the function reads a tensor that is not among its arguments")
+    if any(mutates(node) for node in graph.graph.nodes):
+        graph = _record(torch.func.functionalize(graph.forward), arguments)
+    return simplify(graph)
+
+
+def batch(graph: fx.GraphModule, arguments: Sequence[Tensor], per_task: int) -> fx.GraphModule:
+    """`graph` for arguments whose first `per_task` have a leading dimension of tasks."""
+    dimensions = tuple(0 if index < per_task else None for index in range(len(arguments)))
+    return simplify(_record(batching.vmap(graph, dimensions), arguments))
+
+
+def compile(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
+    """Fused kernels from Inductor, which keeps them on disk for later runs."""
+    from torch._inductor import compile as inductor
+
+    compiled: Any = inductor(copy.deepcopy(graph), [argument.detach().contiguous().clone() for argument in arguments])
+    return lambda *tensors: compiled(*(tensor.detach().contiguous() for tensor in tensors))
+
+
+def looped(function: Program, per_task: int) -> Program:
+    """`function`, run task by task."""
+
+    def run(*arguments: Tensor) -> Sequence[Tensor]:
+        results = [function(*select(arguments, per_task, task)) for task in range(len(arguments[0]))]
+        return [torch.stack(rows) if len(rows) > 1 else rows[0][None] for rows in zip(*results, strict=True)]
+
+    return run
+
+
+def select(arguments: Sequence[Tensor], per_task: int, task: int) -> list[Tensor]:
+    return [*(argument[task] for argument in arguments[:per_task]), *arguments[per_task:]]
+
+
+def _record(function: Program, arguments: Sequence[Tensor]) -> fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    # Fake tensors have no values, so code that reads one fails here instead of freezing it into the graph. The copies
+    # keep two arguments apart that happen to be one tensor today.
+    recorder = make_fx(lambda *args: list(function(*args)), _BATCHABLE, "fake", _allow_non_fake_inputs=True)
+    return recorder(*(argument.detach().clone() for argument in arguments))

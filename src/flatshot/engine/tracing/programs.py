@@ -1,0 +1,83 @@
+"""Picks, for each function of a task, the fastest way to run it that gives the plain loop's answer."""
+
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from flatshot.engine.tracing import checking, fx
+from flatshot.engine.tracing.fx import Program, looped, select
+from flatshot.engine.tracing.rewriting import lower
+
+logger = logging.getLogger("flatshot")
+
+
+class Programs:
+    """The traced derivatives of one measure, on one shape of task.
+
+    A program takes `per_task` arguments that lead with a dimension of tasks, then those that the tasks share.
+    """
+
+    def __init__(self, compiled: bool, is_stock: bool) -> None:
+        self._compiled, self._is_stock = compiled, is_stock
+        self._single: dict[Hashable, torch.fx.GraphModule | None] = {}
+        self._built: dict[Hashable, Program | None] = {}
+
+    @property
+    def all_traced(self) -> bool:
+        return None not in self._built.values()
+
+    @property
+    def is_capturable(self) -> bool:
+        """Custom operators, such as the GCN's, may read values on the host, which a CUDA graph cannot replay."""
+        nodes = (node for module in self._single.values() if module for node in module.graph.nodes)
+        return all(getattr(node.target, "namespace", "aten") in ("aten", "prims") for node in nodes)
+
+    def find(self, name: Hashable, function: Program, arguments: Sequence[Tensor], per_task: int) -> Program | None:
+        """The program for as many tasks as `arguments` holds, or `None` if `function` cannot be traced."""
+        key = name, len(arguments[0]), per_task
+        if key not in self._built:
+            self._built[key] = self._build(name, function, arguments, per_task)
+        return self._built[key]
+
+    def _build(self, name: Hashable, function: Program, arguments: Sequence[Tensor], per_task: int) -> Program | None:
+        first_task = select(arguments, per_task, 0)
+        if name not in self._single:
+            self._single[name] = None
+            with _attempt("trace", name):
+                traced = fx.trace(function, first_task)
+                if not self._is_stock:
+                    checking.require_same_trace(traced, function, first_task)
+                self._single[name] = traced
+        if (graph := self._single[name]) is None:
+            return None
+        if len(arguments[0]) > 1:
+            with _attempt("batch", name):
+                batched = fx.batch(graph, arguments, per_task)
+                program = self._finish(name, batched, arguments)
+                checking.require_same_batched(program, batched, graph, arguments, per_task)
+                return program
+        return looped(self._finish(name, graph, first_task), per_task)
+
+    def _finish(self, name: Hashable, graph: torch.fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
+        if self._compiled:
+            with _attempt("compile", name):
+                return fx.compile(graph, arguments)
+        return lower(graph)
+
+
+@contextmanager
+def _attempt(action: str, name: Hashable) -> Iterator[None]:
+    """Any failure only means a slower path, which raises again if the fault is real."""
+    fake_tensor_log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, fake_tensor_log.disabled = fake_tensor_log.disabled, True
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        logger.debug("could not %s %s, so it takes a slower path", action, name, exc_info=True)
+    finally:
+        fake_tensor_log.disabled = was_disabled

@@ -1,0 +1,237 @@
+"""The user's model, together with whatever a method adds to it."""
+
+import itertools
+from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from flatshot.core.episodes import Nested
+from flatshot.core.errors import FlatshotError, require_known
+from flatshot.engine import Layout, call
+from flatshot.engine.losses import Structured
+from flatshot.engine.network import is_tracking_norm
+from flatshot.methods.context import Context, is_norm
+from flatshot.methods.graph import GraphReader
+from flatshot.methods.method import Method
+from flatshot.methods.solvers import Reptile
+from flatshot.models import CoLearner, blueprint_of, co_learner_for
+
+HEAD_ADVICE = "name the layer that gives the model's outputs with head="
+
+
+class Outputs(NamedTuple):
+    prediction: Tensor
+    features: Tensor | None = None
+    """The head's input."""
+    co_prediction: Tensor | None = None
+    structured: Structured | None = None
+
+
+class MetaModel(nn.Module):
+    """Owns the model, the co-learner, the context, the graph reader, learned rates and norms, and Adam's moments."""
+
+    moments: Tensor | None
+
+    def __init__(
+        self, model: nn.Module, method: Method, head: str | Literal[False] | None, co_learner: CoLearner | None
+    ) -> None:
+        super().__init__()
+        check_model(model)
+        self.model = model
+        self.head_name = _find_head(model, head)
+        self.head_is_confirmed = head is not None or blueprint_of(model) is not None
+        """Until the model has run, the head is only its last linear layer."""
+        frozen = {id(layer.running_mean) for layer in model.modules() if is_tracking_norm(layer) and not layer.training}
+        self.frozen_norms = tuple(name for name, buffer in self.named_buffers() if id(buffer) in frozen)
+        """The stored means of the norms that keep their statistics, whatever the mode."""
+        self.uses_head = method.head != "linear" or method.adapts in ("head", "body")
+        self.co_learner = self.co_reads = None
+        if method.co_learner is not None:
+            self.co_learner, self.co_reads = co_learner or co_learner_for(model) or self._linear_co_learner()
+            require_known("layer", self.co_reads, dict(model.named_modules()))
+        elif co_learner is not None:
+            raise FlatshotError(f"a co-learner was given, but {method.name} has none; add co_learner=γ to the method")
+        self.context = Context(model, method.context_size) if method.adapts == "context" else None
+        self.reader = GraphReader(model, method) if method.subgraphs or method.scales_features else None
+        self.rates = self.step_norms = None
+        own = dict(self.named_parameters())
+        if method.step_norms:
+            norms = [own[name].detach().flatten() for name in self.norm_names()]
+            if norms:
+                self.step_norms = nn.Parameter(torch.cat(norms).repeat(method.inner_steps - 1, 1))
+        if method.rates != "fixed":
+            tensors = own | dict(self.named_buffers())
+            sizes = [tensors[name].numel() for name in self.adapted_names(method)]
+            shape = (sum(sizes),) if method.rates == "per-weight" else (method.inner_steps, len(sizes))
+            self.rates = nn.Parameter(torch.full(shape, method.inner_lr, dtype=torch.float64))
+        self.register_buffer("moments", None)
+        if isinstance(method.solver, Reptile):
+            self.moments = self.first_trainable().new_zeros(1 + sum(own[name].numel() for name in self.names_in(model)))
+        self._follow(self.first_trainable())
+
+    def first_trainable(self) -> Tensor:
+        """Its device and dtype are everyone's."""
+        for parameter in self.model.parameters():
+            if parameter.requires_grad:
+                return parameter
+        raise FlatshotError("the model has no trainable parameter")
+
+    def _follow(self, like: Tensor) -> None:
+        """Move what was added to the model's device and dtype."""
+        for part in (self.co_learner, self.context, self.reader):
+            if part is not None:
+                part.to(like)
+        if self.rates is not None:
+            self.rates.data = self.rates.data.to(like)
+
+    @property
+    def head(self) -> nn.Module:
+        if self.head_name is None:
+            raise FlatshotError(
+                f"this method needs a head, and no linear layer gives the model's outputs; {HEAD_ADVICE}"
+            )
+        return self.model.get_submodule(self.head_name)
+
+    def linear_head(self) -> nn.Linear:
+        if not isinstance(head := self.head, nn.Linear):
+            raise FlatshotError(f"the head must be an nn.Linear for this method, not a {type(head).__name__}")
+        return head
+
+    def _linear_co_learner(self) -> CoLearner:
+        head = self.linear_head()
+        assert self.head_name is not None
+        return CoLearner(nn.Linear(head.in_features, head.out_features), self.head_name)
+
+    def names_in(self, *layers: nn.Module | None) -> list[str]:
+        """The trainable parameters of `layers`, each once and under its first name."""
+        wanted = {id(parameter) for layer in layers if layer is not None for parameter in layer.parameters()}
+        return [name for name, each in self.named_parameters() if each.requires_grad and id(each) in wanted]
+
+    def norm_names(self) -> list[str]:
+        return self.names_in(*filter(is_norm, self.model.modules()))
+
+    def adapted_names(self, method: Method) -> list[str]:
+        """What the inner loop changes: first what starts from θ, and then `task_made_names`."""
+        names = [] if method.is_metric or method.adapts == "context" else self.names_in(self.model)
+        if method.adapts in ("head", "body"):
+            head = self.names_in(self.head)
+            names = [name for name in names if (name in head) == (method.adapts == "head")]
+        if method.adapts == "no-norm" or method.step_norms:
+            norms = self.norm_names()
+            names = [name for name in names if name not in norms]
+        if method.co_mode == "adapts":
+            names += self.names_in(self.co_learner)
+        made = self.task_made_names(method)
+        names = [name for name in names if name not in made] + made
+        if not names and not method.is_metric:
+            raise FlatshotError(f"{method.name} adapts the {method.adapts}, which has no trainable parameter here")
+        return names
+
+    def task_made_names(self, method: Method) -> list[str]:
+        """What each task starts afresh: the context, from zero, and then the head, from class means."""
+        names = ["context.vector"] if self.context is not None else []
+        if method.head == "class-means":
+            head = self.linear_head()
+            own = {id(parameter): name for name, parameter in self.named_parameters()}
+            if head.bias is None:
+                raise FlatshotError("a head that starts from class means needs a bias")
+            names += [own[id(head.weight)], own[id(head.bias)]]
+        return names
+
+    def require_additions_fit(self, method: Method, adapted: Layout, norms: list[str]) -> None:
+        """Learned rates, per-step norms and moments were laid out for the weights that the model had at first."""
+        per_tensor, per_weight = method.rates == "per-step", method.rates == "per-weight"
+        for addition, size in [
+            (self.rates if per_tensor or per_weight else None, len(adapted.names) if per_tensor else adapted.size),
+            (self.step_norms, sum(self.get_parameter(name).numel() for name in norms)),
+            (self.moments if isinstance(method.solver, Reptile) else None, adapted.size + 1),
+        ]:
+            if addition is not None and addition.shape[-1] != size:
+                raise FlatshotError(
+                    f"the model's trainable parameters have changed, and {method.name} keeps values for each of the "
+                    "earlier ones; make a new Learner"
+                )
+
+    @contextmanager
+    def bare(self) -> Iterator[None]:
+        """Within this a pass leaves out all that depends on which layer is the head."""
+        before, self.uses_head, self.co_reads = (self.uses_head, self.co_reads), False, None
+        try:
+            yield
+        finally:
+            self.uses_head, self.co_reads = before
+
+    def forward(self, x: Nested, context: Nested, *, each_layer_once: bool = False) -> Outputs:
+        watched = {self.co_reads, self.head_name if self.uses_head else None, self.context and self.context.site}
+        calls: dict[str, list[tuple[Tensor, Any, int]]] = {name: [] for name in watched if isinstance(name, str)}
+        with ExitStack() as hooks:
+            for name, seen in calls.items():
+                layer = self.model.get_submodule(name)
+                hooks.enter_context(
+                    layer.register_forward_hook(lambda _, x, y, seen=seen: seen.append((x[0], y, _writes_to(y))))
+                )
+            if (steer := self.context) is not None:
+                site = self.model.get_submodule(steer.site)
+                hooks.enter_context(site.register_forward_hook(lambda _, x, y: steer(y)))
+            prediction, structured = self._call(x, context)
+        for name, seen in calls.items():
+            if not seen:
+                raise FlatshotError(f"layer {name!r} never runs in the model's forward pass; {HEAD_ADVICE}")
+
+        features = co_prediction = None
+        if self.uses_head:
+            features = (prediction if self.head_name is None else calls[self.head_name][-1][0]).flatten(1)
+        if self.co_learner is not None and self.co_reads is not None:
+            read, written, writes = calls[self.co_reads][-1]
+            ends_there = written is prediction and writes == _writes_to(prediction) >= 0
+            co_prediction = self.co_learner(read)
+            if self.co_reads == self.head_name and not ends_there and not each_layer_once:
+                co_prediction = self._finish(x, context, co_prediction, len(calls[self.co_reads]))
+        return Outputs(prediction, features, co_prediction, structured)
+
+    def _call(self, x: Nested, context: Nested) -> tuple[Tensor, Structured | None]:
+        outputs = (call if self.reader is None else self.reader.read)(self.model, x, context)
+        if isinstance(outputs, MutableMapping) and isinstance(outputs.get("logits"), Tensor):
+            return outputs["logits"], Structured(outputs)
+        if not isinstance(outputs, Tensor):
+            raise FlatshotError(
+                f"the model must return a tensor, or a dict with logits, not a {type(outputs).__name__}"
+            )
+        return outputs, None
+
+    def _finish(self, x: Nested, context: Nested, in_place_of_head: Tensor, head_calls: int) -> Tensor:
+        """Put the co-learner's output through whatever the model does after its head, such as a log-softmax."""
+        count = itertools.count(1)
+        with self.head.register_forward_hook(lambda *_: in_place_of_head if next(count) == head_calls else None):
+            return self._call(x, context)[0]
+
+
+def _writes_to(output: Any) -> int:
+    """How many in-place operations it has had, or −1 if that is not counted."""
+    return output._version if isinstance(output, Tensor) and not output.is_inference() else -1
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise FlatshotError(f"the model must be an instance of nn.Module, not {model!r:.80}")
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise FlatshotError(f"parameter {name!r} is lazy; run the model once on real input first")
+    kinds = {(p.dtype, p.device): name for name, p in model.named_parameters() if p.requires_grad}
+    if len(kinds) > 1:
+        raise FlatshotError(
+            f"trainable parameters must share a dtype and a device: {' and '.join(kinds.values())} differ"
+        )
+
+
+def _find_head(model: nn.Module, name: str | Literal[False] | None) -> str | None:
+    layers = dict(model.named_modules())
+    if name is False:
+        return None
+    if name is not None:
+        require_known("layer", name, layers)
+        return name
+    return next((name for name, layer in reversed(layers.items()) if isinstance(layer, nn.Linear)), None)

@@ -1,0 +1,150 @@
+"""The part of a graph that a two-layer GCN reads for a few nodes, cut out once and kept as ready matrices.
+
+Â is the row-normalised A + I and X the features. Each layer is a product with a matrix that holds no weights: the
+first with rows of ÂX, which gives the hidden rows, and the second with rows of Â, which pools them for each node.
+"""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from flatshot.core.errors import FlatshotError
+
+Array: TypeAlias = Any
+"""A NumPy array or a SciPy CSR array."""
+
+_DENSE_ABOVE = 0.15
+_KEPT_BYTES, _KEPT_FIELDS = 192 * 2**20, 2048
+
+
+class Matrix:
+    """Multiplies tensors of one dtype and device from the left."""
+
+    def __init__(self, array: Array, dtype: torch.dtype, device: torch.device) -> None:
+        self._array, self._dtype, self._device = array, dtype, device
+        *indices, values = (array.indices, array.indptr[:-1], array.data) if sparse.issparse(array) else (array,)
+        self._indices = [torch.as_tensor(part, device=device) for part in indices]
+        self._values = torch.as_tensor(values, dtype=dtype, device=device)
+        self.nbytes = sum(part.nbytes for part in (*self._indices, self._values))
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        if not self._indices:
+            return self._values @ dense
+        # On narrow operands this is several times faster than PyTorch's own sparse product.
+        columns, starts = self._indices
+        return torch.embedding_bag(dense, columns, starts, False, 0, False, self._values)[0]
+
+    @cached_property
+    def transposed(self) -> "Matrix":
+        return Matrix(self._array.T.tocsr() if self._indices else self._array.T, self._dtype, self._device)
+
+
+@dataclass(frozen=True)
+class Neighbourhood:
+    rows: int
+    """How many hidden rows there are."""
+    layers: tuple[list[Matrix], list[Matrix]]
+    """Each layer's matrix, as factors to apply in turn."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(factor.nbytes for factors in self.layers for factor in factors)
+
+    def multiply(self, layer: int, dense: Tensor, transposed: bool) -> Tensor:
+        factors = self.layers[layer]
+        for factor in [factor.transposed for factor in reversed(factors)] if transposed else factors:
+            dense = factor @ dense
+        return dense
+
+
+class _Neighbourhoods:
+    """One graph, and the fields lately cut from it."""
+
+    def __init__(self, features: Tensor, edges: Tensor) -> None:
+        self.edges, self.versions = edges, _versions(features, edges)
+        size, ends = len(features), edges.numpy(force=True).astype(np.int32)
+        values = features.to(torch.promote_types(features.dtype, torch.float32)).numpy(force=True)
+        is_dense = np.count_nonzero(values) > _DENSE_ABOVE * values.size
+        # The copy lets `features`, and with it this entry, be freed.
+        self._features: Array = values.copy() if is_dense else sparse.csr_array(values)
+        links = sparse.csr_array((np.ones(ends.shape[1], bool), ends), shape=(size, size))
+        self._adjacency = (links + links.T + sparse.eye_array(size, dtype=bool)).astype(values.dtype)
+        self._degrees = np.diff(self._adjacency.indptr).astype(values.dtype)
+        self._adjacency.data /= np.repeat(self._degrees, np.diff(self._adjacency.indptr))
+        self._kept: dict[Hashable, Neighbourhood] = {}
+        self._kept_bytes, self._lock = 0, threading.Lock()
+
+    def get(self, nodes: list[int], subgraphs: bool, dtype: torch.dtype) -> Neighbourhood:
+        key = (*nodes, subgraphs, dtype)
+        if (field := self._kept.get(key)) is None:
+            if not 0 <= min(nodes) <= max(nodes) < len(self._degrees):
+                raise FlatshotError(f"node numbers must be from 0 to {len(self._degrees) - 1} in this graph")
+            *first, second = (self._subgraphs if subgraphs else self._neighbours)(np.array(nodes))
+            *factors, pool = (Matrix(array, dtype, self.edges.device) for array in (*first, second))
+            self._keep(key, field := Neighbourhood(second.shape[1], (factors, [pool])))
+        return field
+
+    def _keep(self, key: Hashable, field: Neighbourhood) -> None:
+        """Tasks that are computed together take their steps in turn, so there must be room for all their fields."""
+        with self._lock:
+            while self._kept and (self._kept_bytes > _KEPT_BYTES or len(self._kept) > _KEPT_FIELDS):
+                self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
+            if self._kept.setdefault(key, field) is field:
+                self._kept_bytes += field.nbytes
+
+    @cached_property
+    def _propagated(self) -> Array:
+        return self._adjacency @ self._features
+
+    def _neighbours(self, nodes: Array) -> tuple[Array, ...]:
+        """The whole graph's answer needs a hidden row only for each neighbour."""
+        neighbours, pool = _without_empty_columns(self._adjacency[nodes])
+        return self._propagated[neighbours], pool
+
+    def _subgraphs(self, nodes: Array) -> tuple[Array, ...]:
+        """A hidden row for each member of each node's 2-hop subgraph, which keeps Â's entries among its members."""
+        reach = self._adjacency[nodes] @ self._adjacency
+        members, sizes = reach.indices, np.diff(reach.indptr)
+        links = self._adjacency[members]
+        cuts = links.indptr[reach.indptr]
+        for is_member, start, end in zip(reach.toarray() > 0, cuts, cuts[1:], strict=False):
+            links.data[start:end] *= is_member.take(links.indices[start:end])
+        links.eliminate_zeros()
+        # Mean pooling after the second layer weighs a member by its column's mean, and links go both ways.
+        shares = self._degrees[members] * (links @ (1 / self._degrees)) / np.repeat(sizes, sizes)
+        rows = np.arange(len(members), dtype=members.dtype)
+        pool = sparse.csr_array((shares, rows, reach.indptr), shape=(len(nodes), len(members)))
+        distinct, links = _without_empty_columns(links)
+        return self._features[distinct], links, pool
+
+
+def _without_empty_columns(matrix: Array) -> tuple[Array, Array]:
+    """The columns in use, and the matrix of those alone."""
+    is_used = np.zeros(matrix.shape[1], bool)
+    is_used[matrix.indices] = True
+    used, places = np.flatnonzero(is_used), is_used.cumsum(dtype=matrix.indptr.dtype) - 1
+    parts = matrix.data, places.take(matrix.indices), matrix.indptr
+    return used, sparse.csr_array(parts, shape=(matrix.shape[0], len(used)))
+
+
+_GRAPHS = WeakIdKeyDictionary()
+
+
+def field_of(nodes: Tensor, features: Tensor, edges: Tensor, subgraphs: bool, dtype: torch.dtype) -> Neighbourhood:
+    """Every inner step of an episode asks for the same field, and only the first pays for it."""
+    fields: _Neighbourhoods | None = _GRAPHS.get(features)
+    if fields is None or fields.edges is not edges or fields.versions != _versions(features, edges):
+        _GRAPHS[features] = fields = _Neighbourhoods(features, edges)
+    return fields.get(nodes.tolist(), subgraphs, dtype)
+
+
+def _versions(*tensors: Tensor) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]

@@ -1,0 +1,106 @@
+"""Several learners that train at once, as more rows of one batched computation."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from flatshot.core.episodes import Episodes
+from flatshot.core.errors import FlatshotError
+from flatshot.datasets.tasks import Tasks
+from flatshot.engine import Layout, state
+from flatshot.engine.runtime.precision import arithmetic
+from flatshot.engine.tracing.survey import Request
+from flatshot.methods.outer import MetaBatch, OuterStep
+from flatshot.methods.rows import differences
+from flatshot.training.fitting import Fit, Plan, fit_together
+from flatshot.training.learner import Learner
+
+
+class Population:
+    """Learners that differ only in their seeds, first weights, optimisers, and `inner_lr`, α, δ, κ and γ.
+
+    Each keeps its own optimiser state and outer offset, and ends as if it had been trained alone.
+    """
+
+    def __init__(self, members: Sequence[Learner]) -> None:
+        if not members:
+            raise FlatshotError("a population needs at least one learner")
+        self.members = list(members)
+        differences([member.method for member in members])
+        _require_alike(self.members)
+
+    def fit(
+        self,
+        tasks: Tasks,
+        steps: int = 2000,
+        *,
+        validate: Tasks | None = None,
+        report: Callable[[Fit], None] | None = None,
+        **plan: Any,
+    ) -> list[Fit]:
+        """`Learner.fit` for every member, with the same arguments. One that diverges stops, and its `Fit` says so."""
+        if not isinstance(plan.get("schedule"), str | None):
+            raise FlatshotError("a scheduler belongs to one optimiser; give a population the name of a schedule")
+        for member in self.members:
+            member.inspect(tasks)
+        return fit_together(self.members, self._outer_steps, Plan(steps, **plan), tasks, validate, report)
+
+    def _outer_steps(self, episodes: Episodes) -> tuple[Layout, list[OuterStep]]:
+        leader = max(self.members, key=lambda member: member.steps_taken)
+        each = len(episodes) // len(self.members)
+        if not _compute_alike(self.members, episodes[:1]):
+            steps = [member.outer_step(episodes[place * each :][:each]) for place, member in enumerate(self.members)]
+            return steps[0][0], [outer for _, (outer,) in steps]
+        problem, workload, theta = leader.prepare(episodes, training=True, trains=True, members=self.members)
+        batch = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
+        with arithmetic(leader.engine.precision, theta.device):
+            outer = [OuterStep(*row) for row in zip(*batch.outer_step(theta), strict=True)]
+        for place, member in enumerate(self.members):
+            member.advance_state(workload, place * each, outer[place])
+        return problem.theta, outer
+
+
+def _compute_alike(members: list[Learner], episode: Episodes) -> bool:
+    """Whether one member's layers can serve for all in this step. Otherwise each computes its own."""
+    settings = {member.network(training=True).stock_settings() for member in members}
+    if None not in settings:
+        return len(settings) == 1
+    prepared = [member.prepare(episode, training=True, trains=True) for member in members]
+    problem = prepared[0][0]
+    requests = [Request(measure, differentiated=True) for measure in (problem.first_loss, problem.query_loss)]
+    first, *others = ([workload.survey.tape(request) for request in requests] for _, workload, _ in prepared)
+    same_calls = all(tape.computes_as(other) for tapes in others for tape, other in zip(first, tapes, strict=True))
+    return same_calls and _have_equal_constants(members)
+
+
+def _have_equal_constants(members: list[Learner]) -> bool:
+    """Frozen parameters and buffers, but for Reptile's moments and the statistics that no pass reads."""
+
+    def constants(member: Learner) -> list[torch.Tensor]:
+        network = member.network(training=True)
+        kept = [buffer for layer in state.live_norms(network) for buffer in layer.buffers()]
+        unread = set(map(id, (member.assembly.moments, *kept)))
+        return [each for each in network.tensors.values() if not each.requires_grad and id(each) not in unread]
+
+    first, *others = map(constants, members)
+    return all(all(map(torch.equal, first, other)) for other in others)
+
+
+def _require_alike(members: list[Learner]) -> None:
+    def shape(member: Learner) -> object:
+        network = member.network(training=True)
+        tensors = [(name, tensor.shape, tensor.requires_grad) for name, tensor in network.tensors.items()]
+        layers = network.stock_settings() or [type(layer) for layer in network.layers]
+        return layers, tensors, member.loss.name, member.norm, member.steps_taken
+
+    trained = [parameter for member in members for parameter in member.parameters() if parameter.requires_grad]
+    if len(set(trained)) < len(trained):
+        raise FlatshotError("each member of a population needs its own copy of the model")
+    for member in members[1:]:
+        if shape(member) != shape(members[0]):
+            raise FlatshotError(
+                "the members of a population need the same layers, loss, norm and number of steps taken"
+            )
+    if not _have_equal_constants(members):
+        raise FlatshotError("the members of a population need the same frozen parameters and buffers")
