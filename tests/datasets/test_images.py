@@ -1,12 +1,15 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from PIL import ExifTags, Image, ImageOps
 
 from flatshot.core.errors import FlatshotError
-from flatshot.datasets.images.reading import choose_shape, image_inputs, read_images
+from flatshot.core.inputs import ImageInputs
+from flatshot.datasets.images.reading import choose_shape, read_images
 
-COLOUR, GREY = image_inputs((3, 4, 4)), image_inputs((1, 4, 4))
+COLOUR, GREY = ImageInputs((3, 4, 4)), ImageInputs((1, 4, 4))
 ORANGE = Image.new("RGB", (30, 20), (255, 102, 0))
 DEEP = np.full((20, 30), 102 * 257)
 
@@ -61,7 +64,7 @@ def test_every_orientation_is_read_as_pillow_shows_it(orientation):
 
 
 def test_inverted_inputs_swap_black_and_white():
-    assert torch.allclose(read_images([ORANGE], COLOUR | {"inverted": True}), 1 - read_images([ORANGE], COLOUR))
+    assert torch.allclose(read_images([ORANGE], replace(COLOUR, inverted=True)), 1 - read_images([ORANGE], COLOUR))
 
 
 def test_no_images_give_an_empty_batch():

@@ -90,7 +90,7 @@ def test_a_file_with_commas_is_not_taken_to_have_decimal_points():
 
 def test_percent_signs_are_refused_where_a_run_had_fractions():
     share = {"name": "share", "mean": 0.4, "scale": 0.2, "gaps": False}
-    inputs = {"kind": "table", "target": {"name": "kind"}, "columns": [share]}
+    inputs = {"kind": "table", "shape": [1], "target": {"name": "kind"}, "columns": [share]}
     rows = pd.DataFrame({"kind": np.arange(60) // 10, "share": ["20%", "60%"] * 30})
     with pytest.raises(fs.FlatshotError, match=r"write it as 20 or 0\.2"):
         reader_for(inputs, torch.float32).gather(rows)

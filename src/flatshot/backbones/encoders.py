@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from flatshot.backbones.pooling import ClassToken, Mean, Pooler, SentenceModules
 from flatshot.core.errors import FlatshotError
 from flatshot.core.extras import need
-
-Kind = Literal["image", "text"]
-Pooling = Literal["sentence-transformers", "pooler", "class-token", "mean"]
+from flatshot.core.inputs import Modality, Pooling, Tokenizing
 
 MOST_TOKENS = 256
 """Of a text, unless a sentence-transformers model names its own limit."""
 _SAFELY = {"trust_remote_code": False}
-_KIND_BY_INPUT: dict[str, Kind] = {"pixel_values": "image", "input_ids": "text"}
+_KIND_BY_INPUT: dict[str, Modality] = {"pixel_values": "image", "input_ids": "text"}
 # These pool a text at its last place, so they were trained on texts that are all padded to the full length.
 _PADDED_IN_FULL = ("siglip_text_model", "siglip2_text_model")
 
@@ -27,10 +25,10 @@ class Encoder(nn.Module):
 
     libraries: tuple[str, ...] = ("transformers",)
     model: Any
-    kind: Kind
+    kind: Modality
     pooling: Pooling
-    tokenizing: dict[str, Any]
-    """What the user of an export must do to a text: its `prompt`, `max_length` and `padding`."""
+    tokenizing: Tokenizing
+    """Only if it reads text."""
 
     @property
     def network(self) -> Any:
@@ -65,7 +63,7 @@ class Encoder(nn.Module):
 
 
 class TransformersEncoder(Encoder):
-    def __init__(self, folder: Path, kind: Kind | None) -> None:
+    def __init__(self, folder: Path, kind: Modality | None) -> None:
         super().__init__()
         transformers = need("transformers")
         config = transformers.AutoConfig.from_pretrained(folder, **_SAFELY)
@@ -82,11 +80,11 @@ class TransformersEncoder(Encoder):
             _pad_on_the_right(self.tokenizer)
             config = self.tower.config
             places = getattr(config, "max_position_embeddings", 0)  # XLNet's is −1, for no limit.
-            self.tokenizing = {
-                "prompt": "",
-                "max_length": min(MOST_TOKENS, self.tokenizer.model_max_length, places if places > 0 else MOST_TOKENS),
-                "padding": "max_length" if config.model_type in _PADDED_IN_FULL else "longest",
-            }
+            self.tokenizing = Tokenizing(
+                prompt="",
+                max_length=min(MOST_TOKENS, self.tokenizer.model_max_length, places if places > 0 else MOST_TOKENS),
+                padding="max_length" if config.model_type in _PADDED_IN_FULL else "longest",
+            )
 
     def own_pooling(self, x: Tensor, mask: Tensor | None = None) -> Pooling:
         outputs = self.run(x, mask)
@@ -105,7 +103,7 @@ class TransformersEncoder(Encoder):
         return self.kind == "image" and any(name.endswith(("cls_token", "class_embedding")) for name in names)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        length, padding = self.tokenizing["max_length"], self.tokenizing["padding"]
+        length, padding = self.tokenizing.max_length, self.tokenizing.padding
         options = {"return_attention_mask": True} if padding == "longest" else {}
         tokens = self.tokenizer(
             list(texts), truncation=True, max_length=length, padding=padding, return_tensors="pt", **options
@@ -132,7 +130,7 @@ class SentenceEncoder(Encoder):
 
     libraries = ("transformers", "sentence-transformers")
 
-    def __init__(self, folder: Path, first_module: str, kind: Kind | None) -> None:
+    def __init__(self, folder: Path, first_module: str, kind: Modality | None) -> None:
         super().__init__()
         self.model = need("sentence_transformers").SentenceTransformer(
             str(folder), device="cpu", local_files_only=True, model_kwargs={"dtype": torch.float32}, **_SAFELY
@@ -148,7 +146,7 @@ class SentenceEncoder(Encoder):
         if self.kind == "text":
             _pad_on_the_right(self.model.tokenizer)
             prompt = self.model.prompts.get(self.model.default_prompt_name) or ""
-            self.tokenizing = {"prompt": prompt, "max_length": self.model.max_seq_length, "padding": "longest"}
+            self.tokenizing = Tokenizing(prompt, self.model.max_seq_length, "longest")
             features = self.model.preprocess(["a"], prompt=prompt)
             self._shared |= {key: value for key, value in features.items() if not isinstance(value, Tensor)}
 
@@ -157,7 +155,7 @@ class SentenceEncoder(Encoder):
         return self.model[0].auto_model
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        return _ids_and_mask(self.model.preprocess(list(texts), prompt=self.tokenizing["prompt"]))
+        return _ids_and_mask(self.model.preprocess(list(texts), prompt=self.tokenizing.prompt))
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         inputs = {"pixel_values": x} if mask is None else {"input_ids": x, "attention_mask": mask}
@@ -172,7 +170,7 @@ def _has_two_towers(network: Any) -> bool:
     return hasattr(network, "get_image_features") and hasattr(network, "get_text_features")
 
 
-def _choose_kind(network: Any, asked: Kind | None) -> Kind:
+def _choose_kind(network: Any, asked: Modality | None) -> Modality:
     if _has_two_towers(network):
         if asked is None:
             raise FlatshotError("it reads both images and text; say which with kind='image' or kind='text'")

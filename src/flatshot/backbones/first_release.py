@@ -6,50 +6,43 @@ that pooling, unless it was wrong for the model.
 
 import functools
 import hashlib
-from typing import Any
 
 import torch
 from torch import nn
 
-from flatshot.backbones.encoders import Pooling, TransformersEncoder
+from flatshot.backbones.encoders import TransformersEncoder
 from flatshot.backbones.files import Files, find, loading, whereabouts
 from flatshot.backbones.networks import with_adapter
 from flatshot.backbones.pretrained import Backbone, agree
 from flatshot.backbones.tail import Blocks
 from flatshot.core.errors import FlatshotError
 from flatshot.core.extras import need
-from flatshot.models.blueprints import Blueprint, built_in
+from flatshot.core.inputs import BackboneRecord, Pooling
+from flatshot.models.blueprints import built_in
 
 _LONG_TEXT = "a " * 1000
 
 
-def upgraded(about: dict[str, Any]) -> dict[str, Any]:
-    """As `Backbone.describe` gives it today."""
-    if "files" in about:
-        return about
-    name = whereabouts(about["name"])
+def upgraded(record: BackboneRecord) -> BackboneRecord:
+    """As `Backbone.record` gives it today."""
+    if not record.weights:
+        return record
+    name = whereabouts(record.name)
     with loading(name):
         files = find(name)
         digest = files.digest
-    return _described(files, digest, about["weights"], about["blocks"], about["side"])
+    return _described(files, digest, record.weights, record.blocks, record.side)
 
 
 @functools.lru_cache(maxsize=4)
-def _described(files: Files, _digest: str, weights: str, blocks: int, side: int | None) -> dict[str, Any]:
+def _described(files: Files, _digest: str, weights: str, blocks: int, side: int | None) -> BackboneRecord:
     """The digest is there for the cache's key."""
     if _digest_of_weights(files) != weights:
         raise FlatshotError(
             f"the weights of backbone {files.name} have changed since the run was trained, or transformers now lays "
             "them out differently; restore them and that version of transformers, or train again"
         )
-    return _as_trained(files.name, blocks, side).describe()
-
-
-def blueprint(about: dict[str, Any], options: dict[str, Any]) -> Blueprint | None:
-    """For going on with such a run. `None` if `about` is not from one."""
-    if "files" in about:
-        return None
-    return Blueprint("last_blocks", {"backbone": about["name"], "blocks": about["blocks"], **options})
+    return _as_trained(files.name, blocks, side).record
 
 
 @built_in()

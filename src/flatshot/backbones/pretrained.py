@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flatshot.backbones.colours import Colours
-from flatshot.backbones.encoders import Encoder, Kind, Pooling, SentenceEncoder, TransformersEncoder
+from flatshot.backbones.encoders import Encoder, SentenceEncoder, TransformersEncoder
 from flatshot.backbones.files import find, loading, require_no_missing_modules
 from flatshot.backbones.tail import Tail, blocks_of
 from flatshot.core.errors import FlatshotError, require_count
 from flatshot.core.extras import need
+from flatshot.core.inputs import BackboneRecord, Modality, Pooling
 
 _USUAL_SIDE = 224
 _TEXTS_AT_ONCE = 256
@@ -34,7 +35,7 @@ class Backbone(nn.Module):
         blocks: int = 0,
         side: int | None = None,
         *,
-        kind: Kind | None = None,
+        kind: Modality | None = None,
         revision: str | None = None,
         pooling: Pooling | None = None,
     ) -> None:
@@ -67,18 +68,16 @@ class Backbone(nn.Module):
         if blocks:
             self._require_cut(whole)
 
-    def describe(self) -> dict[str, Any]:
-        """`name` and `revision` say where it is found, and the rest decides its features."""
-        return {
-            "name": self.name,
-            "revision": self.files.revision,
-            "files": self._digest,
-            "kind": self.kind,
-            "pooling": self.encoder.pooling,
-            "blocks": self.blocks,
-            "side": self.side,
-            **(self.encoder.tokenizing if self.kind == "text" else {}),
-        }
+    @property
+    def record(self) -> BackboneRecord:
+        """What a run keeps, to open it again."""
+        tokenizing = self.encoder.tokenizing if self.kind == "text" else None
+        return BackboneRecord(
+            self.name, self.blocks, self.side, self.files.revision, self._digest, self.encoder.pooling, tokenizing
+        )
+
+    def describe(self) -> dict[str, Any]:  # bridge: for tests/experiments/test_backbone_identity.py
+        return self.record.to_json()
 
     def count_tokens(self, texts: Sequence[str]) -> Tensor:
         starts = range(0, len(texts), _TEXTS_AT_ONCE)

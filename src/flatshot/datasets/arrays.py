@@ -11,10 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import ArrayInputs, ClassTarget, ImageInputs, InputSpec, VectorInputs
 from flatshot.datasets.groups import Grouped, plan_groups
 from flatshot.datasets.identity import content_key, digest_of, without_copies
 from flatshot.datasets.images.depth import fit_white, white_notes
-from flatshot.datasets.images.reading import choose_shape, image_inputs, read_pixels, survey
+from flatshot.datasets.images.reading import choose_shape, read_pixels, survey
 from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, noting_copies, plan, sizes_of
 from flatshot.datasets.stores import Pixels, unit_range
 from flatshot.datasets.tasks import Splits, Store
@@ -52,8 +53,8 @@ def from_arrays(
         members, copies = without_copies(members, list(map(content_key, examples)))
     with noting_copies(copies) as notes:
         classes, size, recorded = plan(sizes_of(members), {}, EpisodeSize(), **options)
-    store, inputs = _store(examples)
-    labelled = Labelled(store, members, classes, inputs, digest=digest, copies=copies)
+    store, spec = _store(examples)
+    labelled = Labelled(store, members, classes, spec, digest=digest, copies=copies)
     return replace(labelled.tasks("", size, **recorded), notes=notes)
 
 
@@ -62,24 +63,22 @@ def _from_groups(
 ) -> Splits:
     if len(groups) != len(y) or (times is not None and (times.shape != (len(y),) or not times.isfinite().all())):
         raise FlatshotError(f"each of the {len(y)} examples needs one group and, if times are given, one finite time")
-    store, inputs = _store(examples)
+    store, spec = _store(examples)
     if np.asarray(y[0]).dtype.kind == "f":
         targets = as_values(y).float()
-        inputs["outputs"] = targets[0].numel()
+        spec = replace(spec, outputs=targets[0].numel())
     else:
         classes, targets = number_classes(y)
-        inputs["target"] = {"classes": list(map(str, classes))}
+        spec = replace(spec, target=ClassTarget(classes=tuple(map(str, classes))))
     members = members_of(groups)
     digest, copies = digest_of(examples, targets, members, times), 0
-    if inputs["kind"] == "image" or examples.ndim > 3:
+    if spec.are_pixels or examples.ndim > 3:
         # Groups may share their images by design, as when each is one person's ratings of them.
         group_of = {number: name for name, numbers in members.items() for number in numbers.tolist()}
         members, copies = without_copies(members, [(group_of[n], content_key(x)) for n, x in enumerate(examples)])
     with noting_copies(copies) as notes:
         split, recorded = plan_groups(members, times, **options)
-    return replace(
-        Grouped(store, targets, members, inputs, times, digest=digest).tasks("", split, recorded), notes=notes
-    )
+    return replace(Grouped(store, targets, members, spec, times, digest=digest).tasks("", split, recorded), notes=notes)
 
 
 def from_dataset(
@@ -114,13 +113,13 @@ def from_dataset(
     return from_arrays(torch.stack(examples), labels, **options)
 
 
-def _from_images(dataset: Any, shape: Sequence[int], **options: Unpack[SplitOptions]) -> Splits:
+def _from_images(dataset: Any, shape: tuple[int, ...], **options: Unpack[SplitOptions]) -> Splits:
     pixels, surveys, labels = np.empty((len(dataset), *shape), np.uint8), [], []
     for number in range(len(dataset)):
         image, label = _pair(dataset, number)
         surveys.append(survey(image))
         if not surveys[-1].brightest:
-            pixels[number] = read_pixels(image, image_inputs(shape))
+            pixels[number] = read_pixels(image, ImageInputs(shape))
         labels.append(label)
     members, (keys, brightest) = members_of(labels), zip(*surveys, strict=True)
     digest = digest_of(keys, members)
@@ -129,10 +128,10 @@ def _from_images(dataset: Any, shape: Sequence[int], **options: Unpack[SplitOpti
         classes, size, recorded = plan(sizes_of(members), {}, EpisodeSize(), **options)
 
     white = fit_white(brightest, (members[name] for name in classes["train"]))
-    inputs = image_inputs(shape, white=white)
+    spec = ImageInputs(shape, white=white)
     for number in np.flatnonzero(brightest).tolist():  # The 16-bit images, now that their range is known.
-        pixels[number] = read_pixels(_pair(dataset, number)[0], inputs)
-    labelled = Labelled(Pixels(torch.from_numpy(pixels)), members, classes, inputs, digest=digest, copies=copies)
+        pixels[number] = read_pixels(_pair(dataset, number)[0], spec)
+    labelled = Labelled(Pixels(torch.from_numpy(pixels)), members, classes, spec, digest=digest, copies=copies)
     return replace(labelled.tasks("", size, **recorded), notes=notes + white_notes(white, brightest))
 
 
@@ -208,15 +207,15 @@ def _are_pixels(examples: Tensor) -> bool:
     return examples.dtype == torch.uint8 and examples.ndim in (3, 4)
 
 
-def _store(examples: Tensor) -> tuple[Store, dict[str, Any]]:
+def _store(examples: Tensor) -> tuple[Store, InputSpec]:
     if _are_pixels(examples):
         pixels = _channels_first(examples)
-        return Pixels(pixels), image_inputs(pixels.shape[1:])
+        return Pixels(pixels), ImageInputs(tuple(pixels.shape[1:]))
     examples = as_inputs(examples)
-    shape = list(examples.shape[1:])
-    if examples.is_floating_point() and shape[:-2] in ([1], [3]) and examples.min() >= 0 and examples.max() <= 1:
-        return examples, image_inputs(shape)
-    return examples, {"kind": "vector" if len(shape) == 1 and examples.is_floating_point() else "array", "shape": shape}
+    shape = tuple(examples.shape[1:])
+    if examples.is_floating_point() and shape[:-2] in ((1,), (3,)) and examples.min() >= 0 and examples.max() <= 1:
+        return examples, ImageInputs(shape)
+    return examples, VectorInputs(shape) if len(shape) == 1 and examples.is_floating_point() else ArrayInputs(shape)
 
 
 def _channels_first(pixels: Tensor) -> Tensor:

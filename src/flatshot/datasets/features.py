@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from flatshot.backbones import Backbone
-from flatshot.backbones.encoders import Kind
-from flatshot.backbones.recorded import as_named, identity, reopen
+from flatshot.backbones.recorded import identity, reopen
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import BackboneRecord, Modality
 from flatshot.datasets.cache import decode_once
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import Labelled
@@ -30,7 +30,7 @@ _FORMAT = 2
 class Pretrained:
     backbone: Backbone
     device: torch.device | str = "cpu"
-    recorded: dict[str, Any] | None = None
+    recorded: BackboneRecord | None = None
     """How a run describes this backbone, which inputs that are prepared for the run repeat."""
 
     @classmethod
@@ -39,18 +39,18 @@ class Pretrained:
         name: str,
         blocks: int,
         side: int | None,
-        kind: Kind,
+        kind: Modality,
         device: torch.device | str,
-        prepared_as: dict[str, Any] | None,
+        trained: BackboneRecord | None,
     ) -> "Pretrained":
-        """With a run's inputs as `prepared_as`, it must have the run's files, and it pools as in the run."""
-        if not (trained := (prepared_as or {}).get("backbone")):
+        """If a run was `trained` on it, it must have the run's files, and it pools as in the run."""
+        if trained is None:
             return cls(Backbone(name, blocks, side, kind=kind), device)
-        if (trained["side"] is None) != (kind == "text"):
+        if trained.kind != kind:
             raise FlatshotError(f"the run's backbone did not read {kind} inputs, which these are")
-        recorded = as_named(trained, name) | {"blocks": blocks, "side": side or trained["side"]}
+        recorded = replace(trained.named(name), blocks=blocks, side=trained.side and (side or trained.side))
         backbone = reopen(recorded)
-        return cls(backbone, device, recorded | {"name": backbone.name})
+        return cls(backbone, device, replace(recorded, name=backbone.name))
 
     def options(self) -> dict[str, Any]:
         """As `load` takes them."""
@@ -60,10 +60,10 @@ class Pretrained:
     def of_images(self, images: Labelled) -> Labelled:
         batches = torch.arange(max(int(numbers.max()) for numbers in images.members.values()) + 1).split(_BATCH)
         content = digest_of([digest_of(images.store[numbers]) for numbers in batches])
-        store, about = self._cached(content, batches, lambda numbers: (images.store[numbers],))
-        return replace(images, store=store, inputs=images.inputs | {"backbone": about})
+        store, record = self._cached(content, batches, lambda numbers: (images.store[numbers],))
+        return replace(images, store=store, spec=replace(images.spec, backbone=record))
 
-    def of_texts(self, texts: Sequence[str]) -> tuple[Stored, dict[str, Any]]:
+    def of_texts(self, texts: Sequence[str]) -> tuple[Stored, BackboneRecord]:
         # Texts of like length need the least padding. The longest come first, and set the width of stored tokens.
         batches = self.backbone.count_tokens(texts).argsort(descending=True, stable=True).split(_BATCH)
         content = digest_of(list(texts))
@@ -71,7 +71,7 @@ class Pretrained:
 
     def _cached(
         self, content: str, batches: Sequence[Tensor], read: Callable[[Tensor], tuple[Tensor, ...]]
-    ) -> tuple[Stored, dict[str, Any]]:
+    ) -> tuple[Stored, BackboneRecord]:
         @torch.no_grad()
         def features_of(numbers: Tensor) -> Tensor:
             features: Tensor = self.backbone(*(tensor.to(self.device) for tensor in read(numbers)))
@@ -86,10 +86,10 @@ class Pretrained:
         self.backbone.to(self.device)
         try:
             shape, order = features_of(batches[0][:1]).shape[1:], torch.cat(list(batches))
-            about = (self.recorded or self.backbone.describe()) | {"shape": list(shape)}
+            record = replace(self.recorded or self.backbone.record, shape=tuple(shape))
             computed_by = [_FORMAT, torch.device(self.device).type, *map(version, self.backbone.encoder.libraries)]
-            key = Path(digest_of(content, order, identity(self.backbone.describe()), computed_by))
+            key = Path(digest_of(content, order, identity(self.backbone.record), computed_by))
             stored = decode_once(key, [], [4 * math.prod(shape)], len(order), compute, "Computing features").pixels
         finally:
             self.backbone.cpu()
-        return Stored(stored.view(torch.float32).view(-1, *shape), order.argsort()), about
+        return Stored(stored.view(torch.float32).view(-1, *shape), order.argsort()), record

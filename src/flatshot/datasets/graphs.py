@@ -8,6 +8,7 @@ from torch import Tensor
 
 from flatshot.core.errors import FlatshotError
 from flatshot.core.graph import Graph
+from flatshot.core.inputs import NodeInputs
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import ClassSplit, EpisodeSize, Labelled, SplitOptions, draw_classes, plan, sizes_of
 from flatshot.datasets.tasks import Splits
@@ -44,8 +45,8 @@ def _labelled(graph: LabelledGraph, members: dict[str, Tensor], classes: ClassSp
     start, end = graph.edge_index[:, graph.edge_index[0] != graph.edge_index[1]]
     pairs = torch.cat([start * nodes + end, end * nodes + start]).unique()
     context = Graph(graph.x, torch.stack([pairs // nodes, pairs % nodes]))
-    inputs = {"kind": "node", "shape": [width]}
-    return Labelled(torch.arange(nodes), members, classes, inputs, context, digest=digest_of(context, graph.y))
+    spec = NodeInputs((width,))
+    return Labelled(torch.arange(nodes), members, classes, spec, context, digest=digest_of(context, graph.y))
 
 
 def _members(labels: Tensor) -> dict[str, Tensor]:

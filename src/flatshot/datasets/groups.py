@@ -10,6 +10,7 @@ from torch import Tensor
 from flatshot.core import prng
 from flatshot.core.episodes import Episodes, map_tensors
 from flatshot.core.errors import FlatshotError, require_count
+from flatshot.core.inputs import InputSpec
 from flatshot.datasets.identity import KeyOf
 from flatshot.datasets.splitting import (
     ClassSplit,
@@ -38,7 +39,7 @@ class Grouped:
     store: Store
     targets: Tensor
     members: dict[str, Tensor]
-    inputs: dict[str, Any]
+    spec: InputSpec
     """Its `target` lists the `classes`, or has the `scale` of values, in which episodes give them."""
     times: Tensor | None = None
     names: Sequence[str] = ()
@@ -46,7 +47,7 @@ class Grouped:
     key_of: KeyOf | None = None
 
     def tasks(self, source: str, groups: ClassSplit, options: dict[str, Any]) -> Splits:
-        return split_pool(self, groups, Origin(source, options, self.inputs, self.digest))
+        return split_pool(self, groups, Origin(source, options, self.spec.to_json(), self.digest))  # bridge
 
     def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> "GroupTasks":
         return GroupTasks(self, classes, split, origin)
@@ -66,9 +67,8 @@ class GroupTasks(Tasks):
         self.shots, self.queries = origin.options["shots"], origin.options["queries"]
         if split != "train":
             self.queries = origin.options.get("test_queries", self.queries)
-        target = data.inputs.get("target", {})
-        self.labels: Sequence[str] = target.get("classes", ())
-        self.ways, self.unit = len(self.labels) or None, target.get("scale")
+        self.labels: Sequence[str] = list(data.spec.shared_classes)
+        self.ways, self.unit = len(self.labels) or None, data.spec.unit
         self.store, self.targets, self.is_timed = data.store, data.targets, data.times is not None
 
         members = [data.members[name] for name in groups]

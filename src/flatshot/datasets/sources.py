@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from flatshot.core.errors import FlatshotError, require_count, require_known
+from flatshot.core.inputs import InputSpec, Json, as_spec
 from flatshot.datasets.benchmarks.digits import digit_pairs, multi_mnist
 from flatshot.datasets.benchmarks.graph_files import corafull, gnn_benchmark, planetoid
 from flatshot.datasets.benchmarks.omniglot import omniglot
@@ -27,7 +28,7 @@ class Benchmark:
     """A data set that `load` knows by name."""
 
     kind: str
-    """What one input is, as in `Origin.inputs`."""
+    """What one input is, as in `InputSpec.kind`."""
     paper: str
     size: str
     terms: str
@@ -169,7 +170,7 @@ def load(
     backbone_blocks: int = 0,
     backbone_size: int | None = None,
     device: torch.device | str = "cpu",
-    prepared_as: dict[str, Any] | None = None,
+    prepared_as: InputSpec | Json | None = None,  # bridge: Json
 ) -> Splits:
     """The training, validation and test tasks of a benchmark, a folder of class folders, or a table or data frame.
 
@@ -188,8 +189,9 @@ def load(
         backbone: A Hugging Face model or its folder. Inputs become its features, which are computed on `device`.
         backbone_blocks: How many of its last blocks are left to the model, to adapt.
         backbone_size: The side of the images that it sees, if not its own.
-        prepared_as: A run's `origin.inputs`, whose scaling and categories are then used instead of fitted ones.
+        prepared_as: A run's `origin.spec`, whose scaling and categories are then used instead of fitted ones.
     """
+    prepared_as = as_spec(prepared_as) if prepared_as else None  # bridge
     require_count("split_seed", split_seed, minimum=0)
     asked: dict[str, Any] = {"ways": ways, "shots": shots, "queries": queries, "test_queries": test_queries}
     own: dict[str, Any] = {"split_seed": split_seed, "held_out": held_out, **asked}
@@ -213,7 +215,7 @@ def load(
             backbone_size,
             "text" if kind == "table" else "image",
             device,
-            prepared_as,
+            prepared_as.backbone if prepared_as else None,
         )
 
     if kind == "table":

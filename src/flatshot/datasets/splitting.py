@@ -10,6 +10,7 @@ from torch import Tensor
 from flatshot.core import prng
 from flatshot.core.episodes import Nested
 from flatshot.core.errors import FlatshotError, require_count
+from flatshot.core.inputs import InputSpec
 from flatshot.datasets.identity import KeyOf, marks_of
 from flatshot.datasets.tasks import ClassTasks, Origin, Pool, Splits, Store, check_episode_size
 
@@ -72,7 +73,7 @@ class Labelled:
     store: Store
     members: dict[str, Tensor]
     classes: ClassSplit
-    inputs: dict[str, Any]
+    spec: InputSpec
     context: Nested = None
     names: Sequence[object] = ()
     digest: str = ""
@@ -83,7 +84,8 @@ class Labelled:
 
     def tasks(self, source: str, size: EpisodeSize, **options: Any) -> Splits:
         """The three splits, with an origin that records `size` and `options`."""
-        origin = Origin(source, size.options() | options, self.inputs, self.digest, copies=self.copies)
+        inputs = self.spec.to_json()  # bridge
+        origin = Origin(source, size.options() | options, inputs, self.digest, copies=self.copies)
         return split_pool(self, self.classes, origin)
 
     def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> ClassTasks:

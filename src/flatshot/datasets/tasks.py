@@ -4,7 +4,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from numbers import Integral
 from typing import Any, Protocol, Self
 
@@ -14,6 +14,7 @@ from torch import Tensor
 from flatshot.core import prng
 from flatshot.core.episodes import Episodes, Nested, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError, require_count
+from flatshot.core.inputs import InputSpec, Json
 from flatshot.datasets.identity import KeyOf, digest_of
 
 _DIGESTED_EPISODES = 8
@@ -21,14 +22,14 @@ _DIGESTED_EPISODES = 8
 
 @dataclass(frozen=True)
 class Origin:
-    """Where tasks came from, in JSON values, so that a run can find its data and prepare new inputs alike."""
+    """Where tasks came from, so that a run can find its data and prepare new inputs alike."""
 
     source: str
     """A benchmark's name or an absolute path."""
     options: dict[str, Any] = field(default_factory=dict)
     """With these, `datasets.load(source, **options)` gives the same splits again."""
-    inputs: dict[str, Any] = field(default_factory=dict)
-    """What one input is: its `kind` ("image", "vector", ...), its `shape` and how raw input becomes one."""
+    inputs: dict[str, Any] = field(default_factory=dict)  # bridge: the field is to be `spec`, and this a property
+    """`spec` in JSON values."""
     digest: str = ""
     """Of the data's content, so the same wherever it lies. Empty if that is not known."""
     held_out: dict[str, list[str]] = field(default_factory=dict, repr=False)
@@ -37,6 +38,20 @@ class Origin:
     """The content keys of a few examples of each training class, which find it again in data that has changed."""
     copies: int = 0
     """How many images were left out as exact copies of others."""
+
+    @functools.cached_property
+    def spec(self) -> InputSpec:  # bridge
+        """What one input is, and how raw input becomes one."""
+        return InputSpec.from_json(self.inputs)
+
+    def to_json(self) -> dict[str, Any]:
+        """As a run keeps it."""
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, saved: Json) -> Self:
+        """From what `to_json` gave, in this release or an earlier one."""
+        return cls(**saved)
 
 
 class Tasks(ABC):
@@ -90,7 +105,7 @@ def identity_of(tasks: Tasks) -> dict[str, Any]:
     }
     options = {name: value for name, value in origin.options.items() if name != "backbone"}  # The inputs describe it.
     data = {"digest": digest, "source": origin.source, "copies": origin.copies or None}
-    return data | {"options": options, "inputs": origin.inputs} | episodes
+    return data | {"options": options, "inputs": origin.spec.to_json()} | episodes
 
 
 class Store(Protocol):

@@ -1,7 +1,6 @@
 """Turns what a user has (files, texts, rows or arrays) into a model's inputs, exactly as the run's training did."""
 
 import functools
-import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from flatshot.backbones import Backbone
 from flatshot.backbones.recorded import reopen
 from flatshot.core.episodes import Nested, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import BackboneRecord, InputSpec, Json, as_spec
 from flatshot.datasets.arrays import as_inputs, as_tensor
 from flatshot.datasets.images.folders import list_classes, list_images
 from flatshot.datasets.images.reading import read_images
@@ -24,7 +24,7 @@ from flatshot.datasets.tables.columns import CategoryFeature, RowEncoder, read_f
 from flatshot.datasets.tables.files import TABLE_SUFFIXES, Table, match_column, names_all, read_table
 from flatshot.datasets.tables.loading import read_groups, read_times
 from flatshot.datasets.tables.readings import in_one_case
-from flatshot.datasets.tables.spec import TableSpec, ValueTarget
+from flatshot.datasets.tables.schema import Schema, ValueLabels
 from flatshot.datasets.tables.texts import Ngrams, as_texts, read_texts
 
 _BATCH = 64
@@ -61,12 +61,16 @@ class Items:
 
 
 class Reader:
-    """Reads arrays, or tuples and dicts of them. `inputs` is a run's `Origin.inputs`, and may be empty."""
+    """Reads arrays, or tuples and dicts of them."""
 
     input_names: Sequence[str] = ("input",)
 
-    def __init__(self, inputs: dict[str, Any], floats: torch.dtype) -> None:
-        self.inputs, self._floats = inputs, floats
+    def __init__(self, spec: InputSpec, floats: torch.dtype) -> None:
+        self.spec, self._floats = spec, floats
+
+    @property
+    def inputs(self) -> dict[str, Any]:  # bridge
+        return self.spec.to_json()
 
     def gather(self, raw: Any) -> Items:
         """Inputs to predict."""
@@ -81,15 +85,14 @@ class Reader:
         return Items(values, _numbered(counts.pop()))
 
     def _tensors(self, raw: Any) -> Nested:
-        kind = self.inputs.get("kind")
-        if kind is None and isinstance(raw, Mapping):
+        kind, shape = self.spec.kind, list(self.spec.shape)
+        if kind == "unknown" and isinstance(raw, Mapping):
             return {name: self._tensors(value) for name, value in raw.items()}
-        if kind is None and isinstance(raw, tuple):
+        if kind == "unknown" and isinstance(raw, tuple):
             return tuple(map(self._tensors, raw))
         values = as_inputs(as_tensor(raw), self._floats)
-        if kind in (None, "array"):
+        if kind in ("unknown", "array"):
             return values
-        shape = self.inputs["shape"]
         if list(values.shape[1:]) not in (shape, [math.prod(shape)], shape[1:] if shape[0] == 1 else shape):
             raise FlatshotError(f"the run reads inputs of [examples, *{shape}], and these are {list(values.shape)}")
         if kind == "image" and not ((values >= 0) & (values <= 1)).all():
@@ -126,7 +129,7 @@ class Reader:
     @functools.cached_property
     def encoder(self) -> nn.Module:
         """The rest of the preparation, which an export includes."""
-        return _backbone(json.dumps(self.inputs["backbone"])) if "backbone" in self.inputs else nn.Identity()
+        return _backbone(self.spec.backbone) if self.spec.backbone else nn.Identity()
 
     @torch.no_grad()
     def prepare(self, items: Items, device: torch.device) -> Nested:
@@ -154,32 +157,32 @@ class ImageReader(Reader):
 
     def read(self, items: Items) -> tuple[Nested, ...]:
         if isinstance(items.values, list):
-            return (read_images(items.values, self.inputs),)
+            return (read_images(items.values, self.spec),)
         return (items.values.float(),)
 
 
 class RowReader(Reader):
     input_names: Sequence[str] = ("rows",)
 
-    def __init__(self, inputs: dict[str, Any], floats: torch.dtype) -> None:
-        super().__init__(inputs, floats)
-        self.spec = TableSpec.from_json(inputs)
+    def __init__(self, spec: InputSpec, floats: torch.dtype) -> None:
+        super().__init__(spec, floats)
+        self.schema = Schema.from_spec(spec)
 
     def gather(self, raw: Any) -> Items:
         return self._items(read_table(raw, self._needed))
 
     def pair(self, raw: Any, y: Iterable[Any]) -> Items:
-        if self.spec.time is None:
+        if self.schema.time is None:
             return self._as_examples(super().pair(raw, y))
         table = read_table(raw, self._needed)
         return self._in_order(table, self._items(table).labelled(y), range(len(table.rows)))
 
     def examples(self, source: Any) -> Items:
         """Rows with no target are left out, as in training."""
-        target = self.spec.target
+        target = self.schema.target
         table = read_table(source, [*self._needed, target.name])
         targets: Sequence[Any]
-        if isinstance(target, ValueTarget):
+        if isinstance(target, ValueLabels):
             targets = target.values(table).tolist()
             labelled = [place for place, value in enumerate(targets) if not math.isnan(value)]
         else:
@@ -190,12 +193,12 @@ class RowReader(Reader):
         return self._in_order(table, replace(self._items(table), targets=targets), labelled)
 
     def match_groups(self, groups: Iterable[str], known: Iterable[str]) -> dict[str, str]:
-        return self.spec.group.reading.match(groups, known) if self.spec.group else {}
+        return self.schema.group.reading.match(groups, known) if self.schema.group else {}
 
     def _in_order(self, table: Table, items: Items, places: Sequence[int]) -> Items:
         """Oldest first, if the run was trained so."""
-        if self.spec.time:
-            places = sorted(places, key=read_times(table, self.spec.time, places).tolist().__getitem__)
+        if self.schema.time:
+            places = sorted(places, key=read_times(table, self.schema.time, places).tolist().__getitem__)
         return self._as_examples(items.take(places))
 
     def _as_examples(self, items: Items) -> Items:
@@ -205,43 +208,43 @@ class RowReader(Reader):
 
     @property
     def _needed(self) -> list[str]:
-        return [self.spec.text] if self.spec.text else [feature.name for feature in self.spec.features]
+        return [self.schema.text] if self.schema.text else [feature.name for feature in self.schema.features]
 
     def _values(self, table: Table) -> Items:
-        values = read_features(table, self.spec.features)
-        for feature in self.spec.features:
+        values = read_features(table, self.schema.features)
+        for feature in self.schema.features:
             if isinstance(feature, CategoryFeature):
                 feature.warn_of_unseen(table)
         return Items(values, [f"row {row}" for row in table.rows])
 
     def _items(self, table: Table) -> Items:
-        items, group = self._values(table), self.spec.group
+        items, group = self._values(table), self.schema.group
         if group is None or match_column(group.name, table.columns) is None:
             return items
         return replace(items, groups=read_groups(table, group, range(len(table.rows))))
 
     @functools.cached_property
     def encoder(self) -> nn.Module:
-        return super().encoder if self.spec.text else RowEncoder(self.spec.features)
+        return super().encoder if self.schema.text else RowEncoder(self.schema.features)
 
 
 class TextReader(RowReader):
-    def __init__(self, inputs: dict[str, Any], floats: torch.dtype) -> None:
-        super().__init__(inputs, floats)
-        self.input_names = ("input_ids", "attention_mask") if "backbone" in inputs else ("ngrams",)
+    def __init__(self, spec: InputSpec, floats: torch.dtype) -> None:
+        super().__init__(spec, floats)
+        self.input_names = ("input_ids", "attention_mask") if spec.backbone else ("ngrams",)
 
     def gather(self, raw: Any) -> Items:
         """A string is the text itself, unless it names a table."""
         if isinstance(raw, str) and not _names_a_table(raw):
             raw = [raw]
-        is_a_row = hasattr(raw, "keys") and self.spec.text in raw
+        is_a_row = hasattr(raw, "keys") and self.schema.text in raw
         if is_a_row or not _is_flat(raw) or any(isinstance(each, Mapping) for each in raw):
             return super().gather(raw)
         texts = as_texts(raw)
         return Items(texts, texts)
 
     def examples(self, source: Any) -> Items:
-        if isinstance(source, Mapping) and not names_all([*self._needed, self.spec.target.name], source):
+        if isinstance(source, Mapping) and not names_all([*self._needed, self.schema.target.name], source):
             return self._as_examples(Reader.examples(self, source))
         return super().examples(source)
 
@@ -258,16 +261,17 @@ class TextReader(RowReader):
         return (Ngrams(items.values)[torch.arange(len(items))],)
 
 
-def reader_for(inputs: dict[str, Any], floats: torch.dtype) -> Reader:
-    if inputs.get("kind") == "node":
+def reader_for(spec: InputSpec | Json, floats: torch.dtype) -> Reader:  # bridge: Json
+    spec = as_spec(spec)  # bridge
+    if spec.kind == "node":
         raise FlatshotError("a run on a graph has no predictor; call the learner on Episodes that hold the graph")
     readers = {"image": ImageReader, "table": RowReader, "text": TextReader}
-    return readers.get(inputs.get("kind", ""), Reader)(inputs, floats)
+    return readers.get(spec.kind, Reader)(spec, floats)
 
 
 @functools.lru_cache(maxsize=1)
-def _backbone(about: str) -> Backbone:
-    return reopen(json.loads(about))
+def _backbone(record: BackboneRecord) -> Backbone:
+    return reopen(record)
 
 
 def _names_a_table(text: str) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from flatshot.core.episodes import Nested
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import InputSpec, Json, UnknownInputs, as_spec
 from flatshot.core.targets import TargetSpec
 from flatshot.datasets.arrays import as_values, number_classes
 from flatshot.datasets.groups import anchor, beside
@@ -53,11 +54,12 @@ class OutputSpec:
         return x if self.place is None else beside(x, x.new_tensor(self.place))
 
 
-def example_targets(inputs: dict[str, Any], loss: Loss, y: Any, outputs: int) -> Tensor:
+def example_targets(inputs: InputSpec | Json, loss: Loss, y: Any, outputs: int) -> Tensor:
     """Zeros of the type and shape that episodes would have, for a learner that has not yet seen any."""
+    inputs = as_spec(inputs)  # bridge
     is_number = not isinstance(y[0], str | tuple)
-    if inputs:
-        are_floats = "scale" in inputs.get("target", {}) or "outputs" in inputs
+    if inputs.is_known:
+        are_floats = inputs.is_regression
     elif loss.function is None:  # Only values can be as many as the outputs, and only a class can be one for several.
         are_floats = outputs == 1 or (is_number and np.size(y[0]) == outputs)
     else:
@@ -76,19 +78,19 @@ def read_outputs(spec: TargetSpec, y: Any, shape: list[int]) -> tuple[OutputSpec
     return OutputSpec(None, shape=shape), values if spec.is_floating else values.long()
 
 
-def read_binary(inputs: dict[str, Any], spec: TargetSpec, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
+def read_binary(inputs: InputSpec | Json, spec: TargetSpec, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
     """Two classes for one output. Several targets, or ones between 0 and 1, are values, and so are their answers."""
     link: Literal["sigmoid", "identity"] = "sigmoid" if spec.are_logits else "identity"
     if outputs > 1 or (not isinstance(y[0], str) and ((as_values(y) > 0) & (as_values(y) < 1)).any()):
-        meaning, targets = read_values({}, None, y, outputs)
-        return replace(meaning, link=link), targets
+        output_spec, targets = read_values(UnknownInputs(), None, y, outputs)
+        return replace(output_spec, link=link), targets
     y = [label[0] if isinstance(label, list) else label for label in y]
-    meaning, targets = read_shared_classes(inputs, y) or read_numbered_classes(y, 2) or read_new_classes(y)
-    if len(meaning.classes or ()) != 2:
+    output_spec, targets = read_shared_classes(inputs, y) or read_numbered_classes(y, 2) or read_new_classes(y)
+    if len(output_spec.classes or ()) != 2:
         raise FlatshotError(
-            f"the model has one output, which tells two classes apart and not {len(meaning.classes or ())}"
+            f"the model has one output, which tells two classes apart and not {len(output_spec.classes or ())}"
         )
-    return replace(meaning, link=link), targets
+    return replace(output_spec, link=link), targets
 
 
 def read_numbered_classes(y: Any, outputs: int) -> tuple[OutputSpec, Tensor] | None:
@@ -99,23 +101,25 @@ def read_numbered_classes(y: Any, outputs: int) -> tuple[OutputSpec, Tensor] | N
     return OutputSpec([type(classes[0])(number) for number in range(outputs)]), torch.tensor(classes).long()[places]
 
 
-def read_values(inputs: dict[str, Any], x: Nested, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
+def read_values(inputs: InputSpec | Json, x: Nested, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
     """With the targets in the form that the run's episodes gave them."""
+    inputs = as_spec(inputs)  # bridge
     values = as_values(y)
     if math.prod(shape := list(values.shape[1:])) != outputs:
         raise FlatshotError(f"the model predicts {outputs} values, and each target has {math.prod(shape)}")
-    if "target" not in inputs:
+    if inputs.unit is None:
         return OutputSpec(None, shape=shape), values
     real = torch.ones(1, len(values), dtype=torch.bool)
-    place, level = (anchor(each[None].cpu(), real, bool(inputs["time"]))[0, 0] for each in (x, values))
-    meaning = OutputSpec(None, float(level), inputs["target"]["scale"], shape, place.tolist())
-    return meaning, (values - level) / meaning.unit
+    place, level = (anchor(each[None].cpu(), real, inputs.is_timed)[0, 0] for each in (x, values))
+    output_spec = OutputSpec(None, float(level), inputs.unit, shape, place.tolist())
+    return output_spec, (values - level) / output_spec.unit
 
 
-def read_shared_classes(inputs: dict[str, Any], y: Any) -> tuple[OutputSpec, Tensor] | None:
+def read_shared_classes(inputs: InputSpec | Json, y: Any) -> tuple[OutputSpec, Tensor] | None:
     """If the targets are among the classes that a run's groups share, each output keeps its trained meaning."""
     classes, places = number_classes(y)
-    trained = list(map(as_name, inputs.get("target", {}).get("classes", ())))
+    inputs = as_spec(inputs)  # bridge
+    trained = list(map(as_name, inputs.shared_classes))
     matches = Names().match(spelt := list(map(as_name, classes)), trained)
     if not set(spelt) <= matches.keys():
         return None

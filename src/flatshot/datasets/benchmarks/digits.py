@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from flatshot.core import prng
+from flatshot.core.inputs import ImageInputs
 from flatshot.datasets.benchmarks.downloads import fetch, parsing
 from flatshot.datasets.identity import digest_of
-from flatshot.datasets.images.reading import image_inputs
 from flatshot.datasets.splitting import SPLITS, ClassSplit, Labelled
 from flatshot.datasets.stores import Pixels, unit_range
 
@@ -65,7 +65,7 @@ def digit_pairs() -> Labelled:
     glyphs = torch.from_numpy(bundled.images * (255 / 16)).round().to(torch.uint8)
     spellings, members, classes = _spell(torch.from_numpy(bundled.target), digits=2)
     pixels = DigitStrings(glyphs, spellings, 8, 16).compose(torch.arange(len(spellings)))
-    return Labelled(Pixels(pixels), members, classes, image_inputs(pixels.shape[1:]), digest=digest_of(pixels))
+    return Labelled(Pixels(pixels), members, classes, ImageInputs((1, 8, 16)), digest=digest_of(pixels))
 
 
 def multi_mnist(digits: int, side: int) -> Labelled:
@@ -75,7 +75,7 @@ def multi_mnist(digits: int, side: int) -> Labelled:
     labels = torch.cat([_read_idx(train_labels, 60_000), _read_idx(test_labels, 10_000)])
     spellings, members, classes = _spell(labels, digits)
     store, digest = DigitStrings(glyphs, spellings, side, side), digest_of(glyphs, labels, digits)
-    return Labelled(store, members, classes, image_inputs((1, side, side)), digest=digest)
+    return Labelled(store, members, classes, ImageInputs((1, side, side)), digest=digest)
 
 
 def _spell(labels: Tensor, digits: int) -> tuple[Tensor, dict[str, Tensor], ClassSplit]:

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import ImageInputs
 from flatshot.datasets.benchmarks.downloads import data_folder, fetch, parsing
 from flatshot.datasets.benchmarks.pickles import as_array, read_pickle
 from flatshot.datasets.cache import Decoded, decode_once
 from flatshot.datasets.identity import content_key, digest_of
 from flatshot.datasets.images.folders import ImageFiles, list_splits
-from flatshot.datasets.images.reading import image_inputs
 from flatshot.datasets.splitting import SPLITS, ClassSplit, Labelled
 from flatshot.datasets.stores import Pixels
 
@@ -77,10 +77,10 @@ def _split_holding(name: str, held_out: dict[str, str]) -> str:
     return next((split for split, names in held_out.items() if name in names.split()), "train")
 
 
-def _from_folders(folder: Path, shape: Sequence[int], counts: Sequence[int]) -> Labelled:
+def _from_folders(folder: Path, shape: tuple[int, ...], counts: Sequence[int]) -> Labelled:
     files, classes = list_splits(folder)
     _check_counts(folder, classes, counts)
-    return ImageFiles(folder, files, classes).decoded(image_inputs(shape), classes)
+    return ImageFiles(folder, files, classes).decoded(ImageInputs(shape), classes)
 
 
 def _from_groups(
@@ -99,7 +99,7 @@ def _from_groups(
         Pixels(decoded.pixels),
         members,
         classes,
-        image_inputs(decoded.pixels.shape[1:]),
+        ImageInputs(tuple(decoded.pixels.shape[1:])),
         digest=digest_of(decoded.digest, classes),
         key_of=lambda number: content_key(decoded.pixels[number]),
     )

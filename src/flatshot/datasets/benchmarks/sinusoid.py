@@ -6,6 +6,7 @@ from torch import Tensor
 
 from flatshot.core import prng
 from flatshot.core.episodes import Episodes
+from flatshot.core.inputs import VectorInputs
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import SPLITS, EpisodeSize
 from flatshot.datasets.tasks import Origin, Splits, Tasks
@@ -29,6 +30,6 @@ class SineWaves(Tasks):
 def sinusoid(source: str, size: EpisodeSize, split_seed: int) -> Splits:
     """Three separate streams of waves."""
     options = size.options() | {"ways": None, "split_seed": split_seed}
-    origin = Origin(source, options, {"kind": "vector", "shape": [1], "outputs": 1}, digest_of("sine waves"))
+    origin = Origin(source, options, VectorInputs((1,), outputs=1).to_json(), digest_of("sine waves"))  # bridge
     train, val, test = (SineWaves(split, size.shots, size.queries_in(split), origin) for split in SPLITS)
     return Splits(train, val, test)

@@ -7,18 +7,19 @@ from dataclasses import replace
 from itertools import islice
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import ImageInputs, InputSpec
 from flatshot.datasets.cache import decode_once
 from flatshot.datasets.features import Pretrained
 from flatshot.datasets.identity import digest_of, without_copies
 from flatshot.datasets.images.depth import fit_white, white_notes
-from flatshot.datasets.images.reading import Survey, choose_shape, image_inputs, read_pixels, survey
+from flatshot.datasets.images.reading import Survey, choose_shape, read_pixels, survey
 from flatshot.datasets.splitting import (
     SPLITS,
     ClassSplit,
@@ -64,17 +65,17 @@ class ImageFiles:
         self.members, self._content = surveyed.members, surveyed.digest
         self.digest = digest_of(classes, {name: keys[numbers].sort().values for name, numbers in self.members.items()})
 
-    def decoded(self, inputs: dict[str, Any], classes: ClassSplit) -> Labelled:
-        """The images as `inputs` prepares them, through the cache."""
+    def decoded(self, spec: ImageInputs, classes: ClassSplit) -> Labelled:
+        """The images as `spec` prepares them, through the cache."""
 
         def decode() -> Iterator[tuple[str, NDArray[np.uint8]]]:
-            return self._each(lambda path: read_pixels(path, inputs))
+            return self._each(lambda path: read_pixels(path, spec))
 
         # Each reading has a cache of its own, so that two runs on one folder do not rebuild each other's.
-        place = self._folder / digest_of(inputs)
-        store = Pixels(decode_once(place, [], inputs["shape"], len(self.paths), decode, content=self._content).pixels)
+        place = self._folder / digest_of(spec.to_json())
+        store = Pixels(decode_once(place, [], spec.shape, len(self.paths), decode, content=self._content).pixels)
         return Labelled(
-            store, self.members, classes, inputs, names=self.paths, digest=self.digest, key_of=self.keys.__getitem__
+            store, self.members, classes, spec, names=self.paths, digest=self.digest, key_of=self.keys.__getitem__
         )
 
     def _each(self, read: Callable[[Path], NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[np.uint8]]]:
@@ -88,7 +89,7 @@ def load_folder(
     image_size: int | Sequence[int] | None = None,
     channels: int | None = None,
     pretrained: Pretrained | None = None,
-    prepared_as: dict[str, Any] | None = None,
+    prepared_as: InputSpec | None = None,
     **options: Unpack[SplitOptions],
 ) -> Splits:
     """The user's own images. Everything that can be refused from file names is refused before any is decoded."""
@@ -106,8 +107,9 @@ def load_folder(
     with noting_copies(copies) as notes:
         classes, size, recorded = plan(sizes_of(members), given, EpisodeSize(), **options)
     training = (members[name] for name in classes["train"])
-    white = (prepared_as or {}).get("white") or fit_white(images.brightest, training, images.paths)
-    labelled = replace(images.decoded(image_inputs(shape, white=white), classes), members=members, copies=copies)
+    white = prepared_as.white if isinstance(prepared_as, ImageInputs) else None
+    white = white or fit_white(images.brightest, training, images.paths)
+    labelled = replace(images.decoded(ImageInputs(shape, white=white), classes), members=members, copies=copies)
     if pretrained:
         labelled, recorded = pretrained.of_images(labelled), recorded | pretrained.options()
     splits = labelled.tasks(str(folder), size, **recorded, image_size=list(shape[1:]), channels=shape[0])

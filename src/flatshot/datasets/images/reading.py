@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeAlias
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from flatshot.core.errors import FlatshotError, require_count
+from flatshot.core.inputs import ImageInputs, InputSpec, Json, as_spec
 from flatshot.datasets.identity import content_key
 from flatshot.datasets.images.depth import in_bytes, levels_of, peak_of
 from flatshot.datasets.stores import unit_range
@@ -34,6 +35,10 @@ _UPRIGHTING_BY_ORIENTATION = {
 }
 
 
+def image_inputs(shape: Sequence[int]) -> ImageInputs:  # bridge: for tests/experiments/test_reproduce.py
+    return ImageInputs(tuple(shape))
+
+
 class Survey(NamedTuple):
     """What must be known of every image before any is prepared."""
 
@@ -41,11 +46,6 @@ class Survey(NamedTuple):
     """Equal for exact copies."""
     brightest: int
     """The highest level of a 16-bit image, but for hot pixels. It is 0 for other images."""
-
-
-def image_inputs(shape: Sequence[int], *, inverted: bool = False, white: int | None = None) -> dict[str, Any]:
-    """The `Origin.inputs` of images of shape `[C, H, W]`. `white` is the level that is white in a 16-bit file."""
-    return {"kind": "image", "shape": list(shape), "inverted": inverted} | ({"white": white} if white else {})
 
 
 def survey(source: ImageLike) -> Survey:
@@ -60,19 +60,36 @@ def survey(source: ImageLike) -> Survey:
             return Survey(content_key(contents), peak_of(levels_of(image)))
 
 
-def read_images(images: Iterable[ImageLike], inputs: dict[str, Any]) -> Tensor:
-    """Files or PIL images as float32 `[images, C, H, W]` in [0, 1], prepared as `inputs` (an `Origin`'s) says."""
-    pixels = [read_pixels(image, inputs) for image in images]
-    return unit_range(torch.from_numpy(np.array(pixels, np.uint8).reshape(-1, *inputs["shape"])))
+def read_images(images: Iterable[ImageLike], inputs: InputSpec | Json) -> Tensor:
+    """Prepare new images as a run's training did.
+
+    Args:
+        images: Paths of image files, or PIL images.
+        inputs: The `spec` of an `Origin` of images, or its `inputs`.
+
+    Returns:
+        Float32 `[images, C, H, W]` in [0, 1].
+
+    Examples:
+        >>> import flatshot as fs
+        >>> from PIL import Image
+        >>> origin = fs.datasets.load("digits").train.origin
+        >>> fs.datasets.read_images([Image.new("RGB", (64, 32), "white")], origin.spec).shape
+        torch.Size([1, 1, 8, 16])
+    """
+    if not isinstance(spec := as_spec(inputs), ImageInputs):
+        raise FlatshotError(f"read_images needs the origin of images, and this one has {spec.kind} inputs")
+    pixels = [read_pixels(image, spec) for image in images]
+    return unit_range(torch.from_numpy(np.array(pixels, np.uint8).reshape(-1, *spec.shape)))
 
 
-def read_pixels(image: ImageLike | IO[bytes], inputs: dict[str, Any]) -> NDArray[np.uint8]:
+def read_pixels(image: ImageLike | IO[bytes], spec: ImageInputs) -> NDArray[np.uint8]:
     """One image as bytes `[C, H, W]`: upright, opaque, and resized whole."""
-    channels, height, width = inputs["shape"]
+    channels, height, width = spec.shape
     with _opened(image, max(height, width)) as opened:
-        plain = _upright(_plain(in_bytes(opened, inputs.get("white")), channels), opened.getexif())
+        plain = _upright(_plain(in_bytes(opened, spec.white), channels), opened.getexif())
         resized = plain.resize((width, height), Image.Resampling.LANCZOS)
-    pixels = np.asarray(ImageOps.invert(resized) if inputs["inverted"] else resized)
+    pixels = np.asarray(ImageOps.invert(resized) if spec.inverted else resized)
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flatshot.core.errors import FlatshotError, require_known
+from flatshot.core.inputs import InputSpec
 from flatshot.datasets.features import Pretrained
 from flatshot.datasets.groups import Grouped, plan_groups
 from flatshot.datasets.identity import KeyOf, content_key, digest_of, without_copies
@@ -30,7 +31,7 @@ from flatshot.datasets.tables.columns import (
 from flatshot.datasets.tables.counters import is_saved_index, numbers_the_rows
 from flatshot.datasets.tables.files import Table, read_table
 from flatshot.datasets.tables.readings import Dates, Names, fit_quantities, holds_quantities, in_one_case
-from flatshot.datasets.tables.spec import ClassTarget, TableSpec, ValueTarget
+from flatshot.datasets.tables.schema import ClassLabels, Schema, ValueLabels
 from flatshot.datasets.tables.texts import Ngrams, read_texts
 from flatshot.datasets.tasks import Splits, Store
 
@@ -84,10 +85,10 @@ def load_table(
     source: Any,
     roles: Roles,
     pretrained: Pretrained | None,
-    prepared_as: dict[str, Any] | None,
+    prepared_as: InputSpec | None,
     **options: Unpack[SplitOptions],
 ) -> Splits:
-    """Scaling and categories see the training rows alone, and nothing is fitted if `prepared_as` is a run's inputs."""
+    """Scaling and categories see the training rows alone, and nothing is fitted if `prepared_as` is given."""
     path = str(Path(source).expanduser().resolve()) if isinstance(source, str | os.PathLike) else ""
     if roles.target is None:
         raise FlatshotError(f"{path or 'this'} is not a folder, so it is read as a table; name its target column")
@@ -99,12 +100,12 @@ def load_table(
     target = table.find(roles.target)
     if target in [table.find(name) for name in (roles.group, roles.time, roles.text, *(roles.features or ())) if name]:
         raise FlatshotError(f"column {target!r} is the target, so it cannot also be an input, the group or the time")
-    spec = TableSpec.from_json(prepared_as) if prepared_as else _fit_roles(table, roles, target)
-    if not spec.has_readings:
-        spec = spec.with_readings_of(table)
-    rows = _read_rows(table, spec)
+    schema = Schema.from_spec(prepared_as) if prepared_as else _fit_roles(table, roles, target)
+    if not schema.has_readings:
+        schema = schema.with_readings_of(table)
+    rows = _read_rows(table, schema)
 
-    if spec.group:
+    if schema.group:
         split, recorded = plan_groups(rows.members, rows.times, **options)
     else:
         _require_classes(table, target, rows.members, roles)
@@ -115,31 +116,31 @@ def load_table(
     counters: list[str] = []
     if not prepared_as:
         training = [rows.members[name] for name in split["train"]]
-        spec = replace(spec, target=_scaled(table, spec.target, training))
-        if not spec.text:
+        schema = replace(schema, target=_scaled(table, schema.target, training))
+        if not schema.text:
             features, counters = _choose_features(table, roles, torch.cat(training), rows.members.values())
-            spec = replace(spec, features=features)
+            schema = replace(schema, features=features)
 
-    store, inputs = _prepare(table, spec, rows.texts, pretrained)
+    store, spec = _prepare(table, schema, rows.texts, pretrained)
     names = [f"row {row}" for row in table.rows]
     if rows.texts:
         names = [f"{name}: {text}" for name, text in zip(names, rows.texts, strict=True)]
-    digest, key_of = _identity(table, spec, rows)
-    if spec.group:
-        grouped = Grouped(store, _read_targets(table, spec.target), rows.members, inputs, rows.times, names, digest)
+    digest, key_of = _identity(table, schema, rows)
+    if schema.group:
+        grouped = Grouped(store, _read_targets(table, schema.target), rows.members, spec, rows.times, names, digest)
         splits = replace(grouped, key_of=key_of).tasks(path, split, recorded)
     else:
-        labelled = Labelled(store, rows.members, split, inputs, names=names, digest=digest, key_of=key_of)
+        labelled = Labelled(store, rows.members, split, spec, names=names, digest=digest, key_of=key_of)
         splits = labelled.tasks(path, size, **recorded)
     alone = sum(len(rows.members[name]) for name in rows.members.keys() - set[str]().union(*split.values()))
-    return replace(splits, notes=_notes(spec, counters, rows.notes, alone))
+    return replace(splits, notes=_notes(schema, counters, rows.notes, alone))
 
 
-def _fit_roles(table: Table, roles: Roles, target: str) -> TableSpec:
+def _fit_roles(table: Table, roles: Roles, target: str) -> Schema:
     """What has to be known before the rows are split."""
     group, time, text = (name and table.find(name) for name in (roles.group, roles.time, roles.text))
-    as_classes = ClassTarget(target, Names.fit(table.columns[target]))
-    return TableSpec(
+    as_classes = ClassLabels(target, Names.fit(table.columns[target]))
+    return Schema(
         _fit_shared_target(table, as_classes, roles.target_type) if group else as_classes,
         text=text,
         group=NameColumn(group, Names.fit(table.columns[group])) if group else None,
@@ -147,7 +148,7 @@ def _fit_roles(table: Table, roles: Roles, target: str) -> TableSpec:
     )
 
 
-def _fit_shared_target(table: Table, target: ClassTarget, kind: str | None) -> ClassTarget | ValueTarget:
+def _fit_shared_target(table: Table, target: ClassLabels, kind: str | None) -> ClassLabels | ValueLabels:
     column, names = target.name, list(map(target.reading.name, table.columns[target.name]))
     classes = sorted(set(in_one_case(names)) - {""})
     if len(classes) < 2:
@@ -156,41 +157,43 @@ def _fit_shared_target(table: Table, target: ClassTarget, kind: str | None) -> C
         if len(classes) > _MOST_CLASSES:
             raise FlatshotError(f"{table.source}, column {column!r}, has more than {_MOST_CLASSES:,} classes")
         return replace(target, classes=tuple(classes))
-    return ValueTarget(column, fit_quantities(table, column, advice=", or set target_type to classes"), scale=1.0)
+    return ValueLabels(column, fit_quantities(table, column, advice=", or set target_type to classes"), scale=1.0)
 
 
-def _scaled(table: Table, target: ClassTarget | ValueTarget, training: list[Tensor]) -> ClassTarget | ValueTarget:
-    if isinstance(target, ClassTarget):
+def _scaled(table: Table, target: ClassLabels | ValueLabels, training: list[Tensor]) -> ClassLabels | ValueLabels:
+    if isinstance(target, ClassLabels):
         return target
     values = target.values(table)
     spread = torch.cat([values[rows] - values[rows].mean() for rows in training]).std()
-    return ValueTarget(target.name, fit_quantities(table, target.name, torch.cat(training)), float(spread) or 1.0)
+    return ValueLabels(target.name, fit_quantities(table, target.name, torch.cat(training)), float(spread) or 1.0)
 
 
-def _read_rows(table: Table, spec: TableSpec) -> _Rows:
-    labels = spec.target.names(table) if isinstance(spec.target, ClassTarget) else None
-    texts = read_texts(table, spec.text) if spec.text else None
-    has_target: Sequence[object] = labels or [not is_gap(cell) for cell in table.columns[table.find(spec.target.name)]]
+def _read_rows(table: Table, schema: Schema) -> _Rows:
+    labels = schema.target.names(table) if isinstance(schema.target, ClassLabels) else None
+    texts = read_texts(table, schema.text) if schema.text else None
+    has_target: Sequence[object] = labels or [
+        not is_gap(cell) for cell in table.columns[table.find(schema.target.name)]
+    ]
     kept = [place for place, has in enumerate(has_target) if has and (texts is None or texts[place])]
     notes = []
     if lacking := len(table.rows) - len(kept):
         notes.append(f"left out {lacking:,} rows with no target{' or no text' * bool(texts)}")
 
-    spelled = read_groups(table, spec.group, kept) if spec.group else labels or []
-    keys = in_one_case(spelled) if spec.has_readings else spelled
+    spelled = read_groups(table, schema.group, kept) if schema.group else labels or []
+    keys = in_one_case(spelled) if schema.has_readings else spelled
     if merged := sorted({(spelled[place], keys[place]) for place in kept if spelled[place] != keys[place]}):
         others = f", and likewise for {len(merged) - 1:,} other spellings" * (len(merged) > 1)
         notes.append(f"took {merged[0][0]!r} for {merged[0][1]!r}{others}")
     members = _members(keys, kept)
 
-    if texts and spec.has_readings:
+    if texts and schema.has_readings:
         # Runs of characters, and most backbones, see neither case nor spacing.
         # Groups may each answer the same text in their own way, as raters do.
-        contents = [(key if spec.group else "", folded(text)) for key, text in zip(keys, texts, strict=True)]
+        contents = [(key if schema.group else "", folded(text)) for key, text in zip(keys, texts, strict=True)]
         members, copies = without_copies(members, contents)
         if copies:
             notes.append(f"left out {copies:,} rows whose text is a copy of another's")
-    return _Rows(labels, texts, read_times(table, spec.time, kept) if spec.time else None, members, notes)
+    return _Rows(labels, texts, read_times(table, schema.time, kept) if schema.time else None, members, notes)
 
 
 def read_groups(table: Table, column: NameColumn, rows: Iterable[int]) -> list[str]:
@@ -258,29 +261,29 @@ def _choose_features(
 
 
 def _prepare(
-    table: Table, spec: TableSpec, texts: list[str] | None, pretrained: Pretrained | None
-) -> tuple[Store, dict[str, Any]]:
+    table: Table, schema: Schema, texts: list[str] | None, pretrained: Pretrained | None
+) -> tuple[Store, InputSpec]:
     if texts is None:
-        encoder = RowEncoder(spec.features)
-        return encoder(read_features(table, spec.features)), spec.to_json() | {"shape": [encoder.width]}
+        encoder = RowEncoder(schema.features)
+        return encoder(read_features(table, schema.features)), schema.to_spec(encoder.width)
     if pretrained is None:
-        return Ngrams(texts), spec.to_json() | {"shape": [Ngrams.WIDTH]}
+        return Ngrams(texts), schema.to_spec(Ngrams.WIDTH)
     features, backbone = pretrained.of_texts(texts)
-    return features, spec.to_json() | {"shape": backbone["shape"][-1:], "backbone": backbone}
+    return features, schema.to_spec(backbone.shape[-1], backbone)
 
 
-def _identity(table: Table, spec: TableSpec, rows: _Rows) -> tuple[str, KeyOf]:
+def _identity(table: Table, schema: Schema, rows: _Rows) -> tuple[str, KeyOf]:
     """The digest, and each row's key, of the columns in use as they were understood. The rest does not count."""
-    features = [each.names(table) if isinstance(each, NameColumn) else each.values(table) for each in spec.features]
-    target = spec.target.values(table) if isinstance(spec.target, ValueTarget) else rows.labels
-    in_a_row = (*features, rows.texts, target if spec.group else None)
+    features = [each.names(table) if isinstance(each, NameColumn) else each.values(table) for each in schema.features]
+    target = schema.target.values(table) if isinstance(schema.target, ValueLabels) else rows.labels
+    in_a_row = (*features, rows.texts, target if schema.group else None)
     columns = [each.numpy() if isinstance(each, Tensor) else each for each in in_a_row if each is not None]
     digest = digest_of(features, rows.texts, target, rows.times, rows.members)
     return digest, lambda row: content_key([column[row] for column in columns])
 
 
-def _read_targets(table: Table, target: ClassTarget | ValueTarget) -> Tensor:
-    if isinstance(target, ValueTarget):
+def _read_targets(table: Table, target: ClassLabels | ValueLabels) -> Tensor:
+    if isinstance(target, ValueLabels):
         return target.values(table)
     labels, places = target.names(table), {"": 0} | {name: place for place, name in enumerate(target.classes)}
     for label, cell in zip(labels, table.columns[column := table.find(target.name)], strict=True):
@@ -289,12 +292,13 @@ def _read_targets(table: Table, target: ClassTarget | ValueTarget) -> Tensor:
     return torch.tensor([places[label] for label in labels])
 
 
-def _notes(spec: TableSpec, counters: list[str], on_rows: list[str], alone: int) -> list[str]:
+def _notes(schema: Schema, counters: list[str], on_rows: list[str], alone: int) -> list[str]:
     numbers, categories = (
-        [each.name for each in spec.features if isinstance(each, kind)] for kind in (NumberFeature, CategoryFeature)
+        [each.name for each in schema.features if isinstance(each, kind)] for kind in (NumberFeature, CategoryFeature)
     )
+    predicted = "value" if isinstance(schema.target, ValueLabels) else "class"
     notes = {
-        f"predicting the {'value' if isinstance(spec.target, ValueTarget) else 'class'} in {spec.target.name!r}": True,
+        f"predicting the {predicted} in {schema.target.name!r}": True,
         f"numbers: {', '.join(numbers)}": numbers,
         f"categories: {', '.join(categories)}": categories,
         f"left out as row numbers or identifiers, unless named in features: {', '.join(counters)}": counters,
