@@ -29,7 +29,21 @@ class Reweighting(nn.Module):
 
 @built_in()
 def adapter(inputs: int, outputs: int, *, width: int = 32) -> nn.Sequential:
-    """A `Reweighting` of rank `width` and a linear head, so that training starts from the features' own quality."""
+    """A learned reweighting of ready features, and a linear head.
+
+    At first it keeps every direction, so training starts from the features' own quality.
+
+    Args:
+        inputs: The number of features, which come as `[examples, inputs]`.
+        outputs: The number of classes, or of values to predict.
+        width: The rank of the correction that is added to the reweighted features.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> fs.backbones.adapter(inputs=384, outputs=5)(torch.rand(10, 384)).shape
+        torch.Size([10, 5])
+    """
     for name, value in {"inputs": inputs, "outputs": outputs, "width": width}.items():
         require_count(name, value)
     head = nn.Linear(inputs, outputs)
@@ -58,6 +72,18 @@ class Anchored(nn.Module):
 
 @built_in()
 def anchored_mlp(inputs: int, outputs: int = 1, *, width: int = 40) -> Anchored:
-    """An `mlp` for a table's values. It predicts changes, so it gains nothing by memorising a group's level."""
+    """An `mlp` for a table's values. It predicts changes, so it gains nothing by memorising a group's level.
+
+    Args:
+        inputs: The number of features. Each input comes beside its anchor's, as `[examples, 2, inputs]`.
+        outputs: The number of values to predict.
+        width: The units of each of the two hidden layers.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> fs.backbones.anchored_mlp(inputs=7)(torch.rand(10, 2, 7)).shape
+        torch.Size([10, 1])
+    """
     *body, head = mlp(inputs, outputs, width=width)
     return Anchored(nn.Sequential(*body), head)

@@ -23,10 +23,32 @@ _ROUNDING = 1e-5
 
 
 class Backbone(nn.Module):
-    """The frozen part. It gives a unit vector for each input or, if `blocks` are to adapt, the tokens that enter them.
+    """The frozen part of a Hugging Face encoder of images or text.
 
-    Images are `[N, C, H, W]` in [0, 1], and are resized whole to `side`. Text comes from `tokenize`. A model that reads
-    both needs the `kind`. `revision` and `pooling` are those that a run recorded, and by default the model's own.
+    It gives a unit vector for each input, `[N, width]`, or if `blocks` are to adapt the tokens that enter them. Call it
+    on images `[N, C, H, W]` in [0, 1], or on the two tensors that `tokenize` makes of texts.
+
+    Args:
+        name: The model's name on the hub, or its folder.
+        blocks: How many of its last transformer blocks are left out, to adapt.
+        side: What images are resized to, whole. By default the model's own.
+        kind: `image` or `text`, for a model that reads both.
+        revision: The hub's commit. By default the latest.
+        pooling: How tokens become one vector. By default as the model was trained to.
+
+    Examples:
+        A tiny untrained model stands in here for a name such as `facebook/dinov2-small`.
+
+        >>> import tempfile, torch, transformers
+        >>> import flatshot as fs
+        >>> config = transformers.ViTConfig(hidden_size=12, num_hidden_layers=2, intermediate_size=8, image_size=32)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     transformers.ViTModel(config).save_pretrained(folder)
+        ...     transformers.ViTImageProcessor(size=32).save_pretrained(folder)  # doctest: +ELLIPSIS
+        ...     backbone = fs.backbones.Backbone(folder)
+        [...]
+        >>> backbone(torch.rand(10, 3, 64, 48)).shape
+        torch.Size([10, 12])
     """
 
     def __init__(

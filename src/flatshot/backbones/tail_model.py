@@ -15,7 +15,31 @@ from flatshot.models.blueprints import Blueprint, built_in
 def last_blocks(
     backbone: str, blocks: int, outputs: int, *, width: int = 32, kind: Modality | None = None
 ) -> nn.Sequential:
-    """A backbone's last `blocks` and its pooling, with their pretrained weights, and an `adapter` after them."""
+    """A backbone's last `blocks` and its pooling, with their pretrained weights, and an `adapter` after them.
+
+    It reads the `[examples, tokens, features]` of data that was loaded with the same `backbone_blocks`.
+
+    Args:
+        backbone: The model's name on the hub, or its folder.
+        blocks: How many of its last transformer blocks adapt.
+        outputs: The number of classes of an episode.
+        width: The rank of the `adapter`.
+        kind: `image` or `text`, for a model that reads both.
+
+    Examples:
+        A tiny untrained model stands in here for a name such as `facebook/dinov2-small`.
+
+        >>> import tempfile, torch, transformers
+        >>> import flatshot as fs
+        >>> config = transformers.ViTConfig(hidden_size=12, num_hidden_layers=2, intermediate_size=8, image_size=32)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     transformers.ViTModel(config).save_pretrained(folder)
+        ...     transformers.ViTImageProcessor(size=32).save_pretrained(folder)  # doctest: +ELLIPSIS
+        ...     model = fs.backbones.last_blocks(folder, blocks=1, outputs=5)
+        [...]
+        >>> model(torch.rand(10, 5, 12)).shape
+        torch.Size([10, 5])
+    """
     require_count("blocks", blocks)
     return backbone_tail(Backbone(backbone, blocks, kind=kind).record.to_json(), outputs, width=width)
 

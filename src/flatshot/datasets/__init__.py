@@ -2,12 +2,13 @@
 
 from flatshot.core.graph import Graph
 from flatshot.datasets.arrays import from_arrays, from_dataset
+from flatshot.datasets.benchmarks.registry import BENCHMARKS, Benchmark
 from flatshot.datasets.graphs import from_graph
 from flatshot.datasets.groups import GroupTasks
 from flatshot.datasets.images.augmentation import Augmented
 from flatshot.datasets.images.folders import list_classes
 from flatshot.datasets.images.reading import read_images
-from flatshot.datasets.sources import BENCHMARKS, Benchmark, load
+from flatshot.datasets.sources import load
 from flatshot.datasets.tasks import ClassTasks, Origin, Splits, Tasks
 
 __all__ = [

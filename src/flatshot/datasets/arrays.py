@@ -26,15 +26,26 @@ _SURVEYED_ITEMS = 32
 def from_arrays(
     x: Any, y: Iterable[Any], *, groups: Iterable[Any] | None = None, times: Any = None, **options: Unpack[SplitOptions]
 ) -> Splits:
-    """Tasks from examples `x` of shape `[examples, ...]` and their classes `y`, which may be any hashable labels.
+    """Tasks from examples and their labels, in arrays.
 
     Bytes with three or four dimensions are images, and come out as float32 `[C, H, W]` in [0, 1]. Anything else keeps
     its shape and values: as int64 if it is of whole numbers, such as token ids, and otherwise as float32.
 
-    With `groups`, one for each example, each group is a task. Floating-point `y` is then regression, and `times` make
-    the support set precede the queries.
-
     Of images that are exact copies only the first is used, and with `groups` the first in each group.
+
+    Args:
+        x: The examples, `[examples, ...]`.
+        y: Each one's class, which may be any hashable label. With `groups`, floating-point `y` is regression.
+        groups: Each one's group. Each group is then a task.
+        times: `[examples]` numbers, by which each group's support set precedes its queries.
+        **options: `ways`, `shots`, `queries`, `test_queries`, `split_seed` and `held_out`, as for `load`.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> data = fs.datasets.from_arrays(torch.rand(120, 8), torch.arange(120) % 12, ways=3, shots=2)
+        >>> data.train.sample(4).support_x.shape
+        torch.Size([4, 6, 8])
     """
     examples, labels = as_tensor(x), list(y)
     if examples.ndim < 2 or len(examples) != len(labels) or not examples.numel():
@@ -91,6 +102,19 @@ def from_dataset(
     """Tasks from a `Dataset` of `(input, label)` pairs, which are kept in memory.
 
     PIL images are prepared as a folder's are. Other inputs are treated as by `from_arrays`.
+
+    Args:
+        dataset: Anything with a length that gives its items by number.
+        image_size: The side, or `(height, width)`, that PIL images are resized to.
+        channels: 1 to make PIL images grey, or 3 for colour.
+        **options: `ways`, `shots`, `queries`, `test_queries`, `split_seed` and `held_out`, as for `load`.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> dataset = torch.utils.data.TensorDataset(torch.rand(120, 8), torch.arange(120) % 12)
+        >>> fs.datasets.from_dataset(dataset, ways=3).train.sample(4).support_x.shape
+        torch.Size([4, 3, 8])
     """
     if not hasattr(dataset, "__getitem__") or not hasattr(dataset, "__len__") or not len(dataset):
         raise FlatshotError("the data set must have a length above zero and give its items by number")

@@ -25,7 +25,24 @@ class LabelledGraph(NamedTuple):
 
 
 def from_graph(data: Any, **options: Unpack[SplitOptions]) -> Splits:
-    """Tasks from the node classes of a PyTorch Geometric `Data`, or of anything with `x`, `edge_index` and `y`."""
+    """Tasks from the node classes of a PyTorch Geometric `Data`, or of anything with `x`, `edge_index` and `y`.
+
+    An episode's inputs are node numbers, and its `context` is the `Graph`.
+
+    Args:
+        data: Has features `x`, `[nodes, features]`; links `edge_index`, `[2, edges]`; and labels `y`, `[nodes]`,
+            negative for a node that has no class.
+        **options: `ways`, `shots`, `queries`, `test_queries`, `split_seed` and `held_out`, as for `load`.
+
+    Examples:
+        >>> from types import SimpleNamespace
+        >>> import torch
+        >>> import flatshot as fs
+        >>> graph = SimpleNamespace(x=torch.rand(60, 4), edge_index=torch.randint(60, (2, 99)), y=torch.arange(60) % 6)
+        >>> episodes = fs.datasets.from_graph(graph, ways=2, shots=3).train.sample(4)
+        >>> episodes.support_x.shape, episodes.context.features.shape
+        (torch.Size([4, 6]), torch.Size([60, 4]))
+    """
     graph = _checked(data)
     members = _members(graph.y)
     classes, size, recorded = plan(sizes_of(members), {}, GRAPH_EPISODE, **options)

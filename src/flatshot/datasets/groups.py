@@ -60,6 +60,17 @@ class GroupTasks(Tasks):
 
     A table's values differ most of all in their level, which needs no learning. So they are given as changes from the
     support set's `anchor`, and each input comes `beside` the anchor's own.
+
+    `load` and `from_arrays` make these when they are given groups. Smaller groups are padded, and the episodes' masks
+    are false on the padding.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> tasks = fs.datasets.from_arrays(torch.rand(90, 3), torch.rand(90), groups=torch.arange(90) % 6).train
+        >>> episodes = tasks.sample(4)
+        >>> episodes.query_x.shape, episodes.query_mask.sum(1).tolist()
+        (torch.Size([4, 10, 3]), [5, 5, 5, 5])
     """
 
     def __init__(self, data: Grouped, groups: Sequence[str], split: str, origin: Origin) -> None:

@@ -22,7 +22,16 @@ _DIGESTED_EPISODES = 8
 
 @dataclass(frozen=True)
 class Origin:
-    """Where tasks came from, so that a run can find its data and prepare new inputs alike."""
+    """Where tasks came from, so that a run can find its data and prepare new inputs alike.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> origin = fs.datasets.load("sinusoid", shots=5).train.origin
+        >>> origin.spec.kind, origin.spec.is_regression
+        ('vector', True)
+        >>> fs.datasets.load(origin.source, **origin.options).train.shots
+        5
+    """
 
     source: str
     """A benchmark's name or an absolute path."""
@@ -55,7 +64,16 @@ class Origin:
 
 
 class Tasks(ABC):
-    """An endless, numbered sequence of episodes. An episode depends only on the seed and its number."""
+    """An endless, numbered sequence of episodes. An episode depends only on the seed and its number.
+
+    For a source of your own, set `split` and write `draw`.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> tasks = fs.datasets.load("sinusoid").train
+        >>> tasks.sample(4, seed=1).query_y[3].equal(tasks.sample(1, seed=1, first=3).query_y[0])
+        True
+    """
 
     split: str
     """The name of the stream, which keeps one seed's training and test episodes apart."""
@@ -71,7 +89,13 @@ class Tasks(ABC):
     device = torch.device("cpu")
 
     def sample(self, count: int, *, seed: int = 0, first: int = 0) -> Episodes:
-        """Episodes number `first` to `first + count - 1`."""
+        """Episodes number `first` to `first + count - 1`.
+
+        Args:
+            count: How many tasks to draw: the first dimension of every tensor.
+            seed: Another seed gives another sequence.
+            first: The number of the first one.
+        """
         return self.draw(self.keys(count, seed=seed, first=first))
 
     def keys(self, count: int, *, seed: int = 0, first: int = 0) -> Tensor:
@@ -118,9 +142,24 @@ class Store(Protocol):
 
 
 class ClassTasks(Tasks):
-    """Classification episodes: `ways` classes in random order, with `shots` and `queries` distinct examples of each.
+    """Classification episodes, of classes in random order and distinct examples of each.
 
-    `members` maps each class's name to the numbers of its examples in `store`.
+    Args:
+        store: The inputs by number, such as a tensor `[examples, ...]`.
+        members: From each class's name to the numbers of its examples in `store`.
+        split: The name of the stream, such as "train".
+        ways: Classes per episode.
+        shots: Support examples per class.
+        queries: Queries per class.
+        context: What every episode passes to the model after its inputs, such as a `Graph`.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> members = {"wren": torch.arange(5), "robin": torch.arange(5, 10)}
+        >>> tasks = fs.datasets.ClassTasks(torch.rand(10, 8), members, split="train", ways=2, shots=1, queries=3)
+        >>> tasks.sample(1).query_y
+        tensor([[0, 0, 0, 1, 1, 1]])
     """
 
     ways: int
@@ -222,7 +261,14 @@ class Pool(Protocol):
 
 @dataclass(frozen=True)
 class Splits:
-    """A data set's tasks. No class or group is in two splits."""
+    """A data set's tasks. No class or group is in two splits.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> data = fs.datasets.load("digits")
+        >>> [len(tasks.classes) for tasks in (data.train, data.val, data.test)]
+        [64, 16, 20]
+    """
 
     train: Tasks
     val: Tasks
@@ -230,3 +276,4 @@ class Splits:
     notes: Sequence[str] = ()
     """How the data was understood, and what was left out."""
     pool: Pool | None = field(default=None, repr=False, compare=False)
+    """All the classes or groups, from which other splits can be made."""

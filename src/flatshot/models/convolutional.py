@@ -44,11 +44,24 @@ def conv4(
     extra_blocks: int = 0,
     radius: float = 0.0,
 ) -> nn.Sequential:
-    """Four blocks of 3×3 convolution, batch norm, ReLU and 2×2 max-pooling, then a linear head.
+    """Conv-4: four blocks of 3×3 convolution, batch norm, ReLU and 2×2 max-pooling, then a linear head.
 
-    `size` is a side or `(height, width)`. Small images are pooled only while there is room. `extra_blocks` adds
-    unpooled ones before the head; three give the CML paper's More-MAML. With a `radius`, the head reads features
-    of that length.
+    Small images are pooled only while there is room. From [Vinyals et al., 2016](https://arxiv.org/abs/1606.04080).
+
+    Args:
+        channels: Of the images, which come as `[examples, channels, height, width]`.
+        size: Their side, or `(height, width)`.
+        ways: The number of outputs, one for each class of an episode.
+        width: The filters of each convolution.
+        extra_blocks: Unpooled blocks before the head. Three give the CML paper's More-MAML.
+        radius: If above 0, the head reads features scaled to this length.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> model = fs.models.conv4(channels=1, size=28, ways=5, width=8)
+        >>> model(torch.rand(10, 1, 28, 28)).shape
+        torch.Size([10, 5])
     """
     rows, columns = size if isinstance(size, Sequence) else (size, size)
     for name, value in {"channels": channels, "size": min(rows, columns), "ways": ways, "width": width}.items():

@@ -68,9 +68,23 @@ class GCN(nn.Module):
 
 @built_in(hidden_layer_co_learner)
 def gcn(inputs: int, outputs: int, *, width: int = 16, dropout: float = 0.5) -> GCN:
-    """Two graph convolutions (Kipf and Welling, 2017) with ReLU and dropout between them, then a linear head.
+    """Two graph convolutions with ReLU and dropout between them, then a linear head.
 
-    It is called as `model(nodes, graph)`, and propagates with the row-normalised A + I.
+    It is called as `model(nodes, graph)`, with `[examples]` node numbers, and propagates with the row-normalised
+    A + I. After [Kipf and Welling, 2017](https://arxiv.org/abs/1609.02907).
+
+    Args:
+        inputs: The number of features of a node.
+        outputs: The number of classes of an episode.
+        width: The units of each convolution.
+        dropout: The share of hidden units that training drops, below 1.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> graph = fs.datasets.Graph(torch.rand(3, 4), torch.tensor([[0, 1], [1, 0]]))
+        >>> fs.models.gcn(inputs=4, outputs=5)(torch.tensor([0, 2]), graph).shape
+        torch.Size([2, 5])
     """
     for name, value in {"inputs": inputs, "outputs": outputs, "width": width}.items():
         require_count(name, value)

@@ -22,7 +22,7 @@ Array: TypeAlias = Any
 """A NumPy array or a SciPy CSR array."""
 
 _DENSE_ABOVE = 0.15
-_KEPT_BYTES, _KEPT_FIELDS = 192 * 2**20, 2048
+_KEPT_BYTES, _KEPT_COUNT = 192 * 2**20, 2048
 
 
 class Matrix:
@@ -66,7 +66,7 @@ class Neighbourhood:
 
 
 class _Neighbourhoods:
-    """One graph, and the fields lately cut from it."""
+    """One graph, and the neighbourhoods lately cut from it."""
 
     def __init__(self, features: Tensor, edges: Tensor) -> None:
         self.edges, self.versions = edges, _versions(features, edges)
@@ -84,21 +84,21 @@ class _Neighbourhoods:
 
     def get(self, nodes: list[int], subgraphs: bool, dtype: torch.dtype) -> Neighbourhood:
         key = (*nodes, subgraphs, dtype)
-        if (field := self._kept.get(key)) is None:
+        if (neighbourhood := self._kept.get(key)) is None:
             if not 0 <= min(nodes) <= max(nodes) < len(self._degrees):
                 raise FlatshotError(f"node numbers must be from 0 to {len(self._degrees) - 1} in this graph")
             *first, second = (self._subgraphs if subgraphs else self._neighbours)(np.array(nodes))
             *factors, pool = (Matrix(array, dtype, self.edges.device) for array in (*first, second))
-            self._keep(key, field := Neighbourhood(second.shape[1], (factors, [pool])))
-        return field
+            self._keep(key, neighbourhood := Neighbourhood(second.shape[1], (factors, [pool])))
+        return neighbourhood
 
-    def _keep(self, key: Hashable, field: Neighbourhood) -> None:
-        """Tasks that are computed together take their steps in turn, so there must be room for all their fields."""
+    def _keep(self, key: Hashable, neighbourhood: Neighbourhood) -> None:
+        """Tasks that are computed together take their steps in turn, so all their neighbourhoods must fit."""
         with self._lock:
-            while self._kept and (self._kept_bytes > _KEPT_BYTES or len(self._kept) > _KEPT_FIELDS):
+            while self._kept and (self._kept_bytes > _KEPT_BYTES or len(self._kept) > _KEPT_COUNT):
                 self._kept_bytes -= self._kept.pop(next(iter(self._kept))).nbytes
-            if self._kept.setdefault(key, field) is field:
-                self._kept_bytes += field.nbytes
+            if self._kept.setdefault(key, neighbourhood) is neighbourhood:
+                self._kept_bytes += neighbourhood.nbytes
 
     @cached_property
     def _propagated(self) -> Array:
@@ -138,12 +138,14 @@ def _without_empty_columns(matrix: Array) -> tuple[Array, Array]:
 _GRAPHS = WeakIdKeyDictionary()
 
 
-def field_of(nodes: Tensor, features: Tensor, edges: Tensor, subgraphs: bool, dtype: torch.dtype) -> Neighbourhood:
-    """Every inner step of an episode asks for the same field, and only the first pays for it."""
-    fields: _Neighbourhoods | None = _GRAPHS.get(features)
-    if fields is None or fields.edges is not edges or fields.versions != _versions(features, edges):
-        _GRAPHS[features] = fields = _Neighbourhoods(features, edges)
-    return fields.get(nodes.tolist(), subgraphs, dtype)
+def neighbourhood_of(
+    nodes: Tensor, features: Tensor, edges: Tensor, subgraphs: bool, dtype: torch.dtype
+) -> Neighbourhood:
+    """Every inner step of an episode asks for the same neighbourhood, and only the first pays for it."""
+    kept: _Neighbourhoods | None = _GRAPHS.get(features)
+    if kept is None or kept.edges is not edges or kept.versions != _versions(features, edges):
+        _GRAPHS[features] = kept = _Neighbourhoods(features, edges)
+    return kept.get(nodes.tolist(), subgraphs, dtype)
 
 
 def _versions(*tensors: Tensor) -> list[int]:

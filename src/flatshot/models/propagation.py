@@ -1,7 +1,7 @@
-"""A field's products and dropout as PyTorch operators.
+"""A neighbourhood's products and dropout as PyTorch operators.
 
-A field's size depends on its nodes. To a trace these operators are opaque and that size is a symbol, so one traced
-program serves every episode with no padding.
+A neighbourhood's size depends on its nodes. To a trace these operators are opaque and that size is a symbol, so one
+traced program serves every episode with no padding.
 """
 
 from dataclasses import dataclass
@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from flatshot.core.graph import Graph
-from flatshot.models.neighbourhoods import field_of
+from flatshot.models.neighbourhoods import neighbourhood_of
 
-_FIELD = "Tensor nodes, Tensor features, Tensor edges, bool subgraphs, ScalarType dtype"
+_NEIGHBOURHOOD = "Tensor nodes, Tensor features, Tensor edges, bool subgraphs, ScalarType dtype"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +36,11 @@ class Propagation:
 
     @cached_property
     def _hidden_rows(self) -> Any:
-        return torch.ops.flatshot.field_rows(self.nodes, *self.graph, self.subgraphs, self.graph.features.dtype)
+        return torch.ops.flatshot.neighbourhood_rows(self.nodes, *self.graph, self.subgraphs, self.graph.features.dtype)
 
     def _product(self, dense: Tensor, layer: int, rows: int) -> Tensor:
-        field = (self.nodes, *self.graph, self.subgraphs, dense.dtype)
-        product: Tensor = _Product.apply(dense, layer, False, rows, field)  # type: ignore[no-untyped-call]
+        arguments = (self.nodes, *self.graph, self.subgraphs, dense.dtype)
+        product: Tensor = _Product.apply(dense, layer, False, rows, arguments)  # type: ignore[no-untyped-call]
         return product
 
 
@@ -55,9 +55,9 @@ class _Product(torch.autograd.Function):
     """Linear, so its derivative of any order is itself or its transpose."""
 
     @staticmethod
-    def forward(ctx: Any, dense: Tensor, layer: int, transposed: bool, rows: int, field: tuple[Any, ...]) -> Any:
-        ctx.transpose = layer, not transposed, dense.shape[0], field
-        return torch.ops.flatshot.field_product(dense, layer, transposed, rows, *field)
+    def forward(ctx: Any, dense: Tensor, layer: int, transposed: bool, rows: int, arguments: tuple[Any, ...]) -> Any:
+        ctx.transpose = layer, not transposed, dense.shape[0], arguments
+        return torch.ops.flatshot.neighbourhood_product(dense, layer, transposed, rows, *arguments)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:
@@ -79,16 +79,16 @@ def _define(name: str, schema: str, kernel: Any, fake: Any) -> None:
 
 _LIBRARY = torch.library.Library("flatshot", "FRAGMENT")
 _define(
-    "field_rows",
-    f"({_FIELD}) -> SymInt",
-    lambda *field: field_of(*field).rows,
-    lambda *field: torch.library.get_ctx().new_dynamic_size(min=1),
+    "neighbourhood_rows",
+    f"({_NEIGHBOURHOOD}) -> SymInt",
+    lambda *arguments: neighbourhood_of(*arguments).rows,
+    lambda *arguments: torch.library.get_ctx().new_dynamic_size(min=1),
 )
 _define(
-    "field_product",
-    f"(Tensor dense, int layer, bool transposed, SymInt rows, {_FIELD}) -> Tensor",
-    lambda dense, layer, transposed, rows, *field: field_of(*field).multiply(layer, dense, transposed),
-    lambda dense, layer, transposed, rows, *field: dense.new_empty(rows, dense.shape[1]),
+    "neighbourhood_product",
+    f"(Tensor dense, int layer, bool transposed, SymInt rows, {_NEIGHBOURHOOD}) -> Tensor",
+    lambda dense, layer, transposed, rows, *arguments: neighbourhood_of(*arguments).multiply(layer, dense, transposed),
+    lambda dense, layer, transposed, rows, *arguments: dense.new_empty(rows, dense.shape[1]),
 )
 _define(
     "dropout_mask",

@@ -45,9 +45,23 @@ def _co_learner(model: Any) -> CoLearner:
 
 @built_in(_co_learner)
 def resnet12(channels: int = 3, size: int | Sequence[int] = 84, ways: int = 5, *, width: int = 64) -> nn.Sequential:
-    """Four residual blocks of 1, 2, 4 and 8 times `width` (Oreshkin et al., 2018), a global mean and a linear head.
+    """ResNet-12: four residual blocks, a global mean and a linear head.
 
-    `size` is a side or `(height, width)`. Each block ends in 2×2 max-pooling while there is room.
+    Each block ends in 2×2 max-pooling while there is room. From
+    [Oreshkin et al., 2018](https://arxiv.org/abs/1805.10123).
+
+    Args:
+        channels: Of the images, which come as `[examples, channels, height, width]`.
+        size: Their side, or `(height, width)`.
+        ways: The number of outputs, one for each class of an episode.
+        width: The filters of the first block. The others have 2, 4 and 8 times as many.
+
+    Examples:
+        >>> import torch
+        >>> import flatshot as fs
+        >>> model = fs.models.resnet12(size=32, ways=5, width=4)
+        >>> model(torch.rand(10, 3, 32, 32)).shape
+        torch.Size([10, 5])
     """
     side = min(size) if isinstance(size, Sequence) else size
     for name, value in {"channels": channels, "size": side, "ways": ways, "width": width}.items():

@@ -3,20 +3,20 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pooch
 import requests
 from rich.progress import DownloadColumn, Progress
 
-from flatshot import __version__
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets.progress import progress_bar
 
 _TIMEOUT_SECONDS = 30
 _RETRIES = 3
 # Zenodo has refused the one that requests sends.
-_HEADERS = {"User-Agent": f"flatshot/{__version__}"}
+_HEADERS = {"User-Agent": f"flatshot/{version('flatshot')}"}
 
 
 def data_folder() -> Path:

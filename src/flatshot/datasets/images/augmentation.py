@@ -22,10 +22,19 @@ _SUPPORT_KEY, _QUERY_KEY = -2, -3
 
 
 class Augmented(Tasks):
-    """The episodes of `tasks`, with each image changed on its own.
+    """Data augmentation: the episodes of `tasks`, with each image changed at random on its own.
 
-    `shift` moves it by up to a tenth of its side. `warp` turns it by up to 12°, and stretches and shears it by 15%.
-    `mirror` swaps left and right half the time. `colour` changes brightness, contrast and saturation by up to 30%.
+    Args:
+        tasks: Tasks of images, `[C, H, W]` in [0, 1].
+        changes: Any of these. `shift` moves an image by up to a tenth of its side. `warp` turns it by up to 12°, and
+            stretches and shears it by 15%. `mirror` swaps left and right half the time. `colour` changes brightness,
+            contrast and saturation by up to 30%.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> tasks = fs.datasets.Augmented(fs.datasets.load("digits").train, ["shift", "warp"])
+        >>> tasks.sample(4).support_x.shape
+        torch.Size([4, 5, 1, 8, 16])
     """
 
     def __init__(self, tasks: Tasks, changes: Collection[str]) -> None:

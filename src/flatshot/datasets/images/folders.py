@@ -117,7 +117,20 @@ def load_folder(
 
 
 def list_classes(folder: str | os.PathLike[str]) -> dict[str, list[Path]]:
-    """Each class folder's name and the images anywhere below it, both in sorted order."""
+    """Each class folder's name and the images anywhere below it, both in sorted order.
+
+    Args:
+        folder: Holds a folder of images for each class.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> import flatshot as fs
+        >>> with tempfile.TemporaryDirectory() as birds:
+        ...     pathlib.Path(birds, "wren").mkdir()
+        ...     pathlib.Path(birds, "wren", "1.jpg").touch()
+        ...     {name: len(files) for name, files in fs.datasets.list_classes(birds).items()}
+        {'wren': 1}
+    """
     classes: dict[str, list[Path]] = {}
     room = MOST_IMAGES
     for class_folder in _subfolders(folder):
