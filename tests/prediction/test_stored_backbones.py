@@ -1,17 +1,13 @@
 """Runs and predictors on backbones, as flatshot 0.1.0 saved them."""
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from tiny_backbones import WORDS, save
 
 import flatshot as fs
-from flatshot.backbones import Backbone
-from flatshot.datasets.cache import decode_once
 
 STORED = Path(__file__).parents[1] / "stored_runs" / "backbones"
 ANSWERS = json.loads((STORED / "answers.json").read_text())
@@ -69,14 +65,3 @@ def test_other_weights_in_the_backbones_place_are_refused(monkeypatch):
     monkeypatch.setenv("FLATSHOT_BACKBONE", "vit")
     with pytest.raises(fs.FlatshotError, match="have changed since the run was trained"):
         fs.load(STORED / "vit" / "run").adapt(IMAGES[:2], ["a", "b"])
-
-
-def test_the_cache_that_it_shared_between_tables_is_never_read():
-    folder = Path(shutil.copytree(STORED / "sentences" / "backbone", "backbone")).resolve()
-    about = json.loads((STORED / "sentences" / "run" / "run.json").read_text())["data"]["inputs"]["backbone"]
-    key = Path(folder, "0", "None", about["weights"], "[8]")
-    decode_once(key, [], [32], 21, lambda: [("", np.zeros(32, np.uint8))] * 21)
-
-    tasks = fs.datasets.load(STORED / "texts.csv", text="say", target="intent", ways=2, backbone=folder).train
-    backbone = Backbone("backbone")
-    torch.testing.assert_close(tasks.store[torch.tensor([0])], backbone(*backbone.tokenize(["refund refund"])))

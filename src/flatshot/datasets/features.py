@@ -1,25 +1,20 @@
 """A pretrained backbone's frozen features of images or texts, computed once and memory-mapped from then on."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from flatshot.backbones import Backbone
 from flatshot.backbones.recorded import identity, reopen
 from flatshot.core.errors import FlatshotError
 from flatshot.core.inputs import BackboneRecord, Modality
-from flatshot.datasets.cache import decode_once
+from flatshot.datasets.feature_store import FeatureStore
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.splitting import Labelled
-from flatshot.datasets.stores import Stored
 
 _BATCH = 32
 _FORMAT = 2
@@ -28,6 +23,8 @@ _FORMAT = 2
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A backbone, with where its features are computed."""
+
     backbone: Backbone
     device: torch.device | str = "cpu"
     recorded: BackboneRecord | None = None
@@ -63,7 +60,7 @@ class Pretrained:
         store, record = self._cached(content, batches, lambda numbers: (images.store[numbers],))
         return replace(images, store=store, spec=replace(images.spec, backbone=record))
 
-    def of_texts(self, texts: Sequence[str]) -> tuple[Stored, BackboneRecord]:
+    def of_texts(self, texts: Sequence[str]) -> tuple[FeatureStore, BackboneRecord]:
         # Texts of like length need the least padding. The longest come first, and set the width of stored tokens.
         batches = self.backbone.count_tokens(texts).argsort(descending=True, stable=True).split(_BATCH)
         content = digest_of(list(texts))
@@ -71,25 +68,23 @@ class Pretrained:
 
     def _cached(
         self, content: str, batches: Sequence[Tensor], read: Callable[[Tensor], tuple[Tensor, ...]]
-    ) -> tuple[Stored, BackboneRecord]:
+    ) -> tuple[FeatureStore, BackboneRecord]:
         @torch.no_grad()
         def features_of(numbers: Tensor) -> Tensor:
             features: Tensor = self.backbone(*(tensor.to(self.device) for tensor in read(numbers)))
             return features.cpu()
 
-        def compute() -> Iterator[tuple[str, NDArray[np.uint8]]]:
+        def compute() -> Iterator[Tensor]:
             for numbers in batches:
                 for each in features_of(numbers):
-                    padded = torch.cat([each, each.new_zeros(shape[0] - len(each), *shape[1:])])
-                    yield "", padded.numpy().view(np.uint8)
+                    yield torch.cat([each, each.new_zeros(shape[0] - len(each), *shape[1:])])
 
         self.backbone.to(self.device)
         try:
-            shape, order = features_of(batches[0][:1]).shape[1:], torch.cat(list(batches))
-            record = replace(self.recorded or self.backbone.record, shape=tuple(shape))
+            shape, order = tuple(features_of(batches[0][:1]).shape[1:]), torch.cat(list(batches))
+            record = replace(self.recorded or self.backbone.record, shape=shape)
             computed_by = [_FORMAT, torch.device(self.device).type, *map(version, self.backbone.encoder.libraries)]
-            key = Path(digest_of(content, order, identity(self.backbone.record), computed_by))
-            stored = decode_once(key, [], [4 * math.prod(shape)], len(order), compute, "Computing features").pixels
+            key = digest_of(content, order, identity(self.backbone.record), computed_by)
+            return FeatureStore(key, order, shape, compute()), record
         finally:
             self.backbone.cpu()
-        return Stored(stored.view(torch.float32).view(-1, *shape), order.argsort()), record

@@ -1,4 +1,4 @@
-"""Images and features by number."""
+"""Images by number."""
 
 from collections.abc import Sequence
 
@@ -29,19 +29,6 @@ class Pixels:
         if device not in self._copies:  # The three splits share one store, and so one copy of it.
             self._copies[device] = Pixels(self.pixels.to(device))
         return self._copies[device]
-
-
-class Stored:
-    """Values that stay where they are, which may be on disk. Number `n` is kept in `places[n]`."""
-
-    def __init__(self, values: Tensor, places: Tensor) -> None:
-        self._values, self._places = values, places
-
-    def __getitem__(self, numbers: Tensor, /) -> Tensor:
-        return self._values[self._places[numbers.cpu()]].to(numbers.device)
-
-    def to(self, device: torch.device, /) -> "Stored":
-        return self
 
 
 def unit_range(pixels: Tensor) -> Tensor:
