@@ -1,5 +1,11 @@
+import errno
+import multiprocessing
+import os
 import shutil
+import signal
+import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -61,6 +67,60 @@ def test_an_interrupted_decoding_leaves_nothing_half_written(source):
     with pytest.raises(KeyboardInterrupt):
         source.levels()
     assert {path.suffix for path in source.cache.iterdir()} <= {".lock"}
+
+
+def in_processes(*jobs):
+    """Their exit codes, after they ran side by side."""
+    processes = [multiprocessing.get_context("fork").Process(target=job) for job in jobs]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(60)
+    return [process.exitcode for process in processes]
+
+
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+@forks
+def test_what_a_killed_process_left_is_rebuilt(source):
+    def dying():
+        yield from [("odd", np.zeros((1, 4, 4), np.uint8))] * 10_000
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    assert in_processes(lambda: decode_once(source.path, [source.path], (1, 4, 4), 4, dying)) == [-signal.SIGKILL]
+    assert [path.stat().st_size > 0 for path in source.cache.glob("*.pixels")] == [True]
+    assert source.levels() == {"odd": [1, 3], "even": [2, 4]}
+
+
+@forks
+def test_two_processes_decode_once_between_them(source, tmp_path):
+    def slow():
+        (tmp_path / f"{os.getpid()}.decoded").touch()
+        time.sleep(0.3)
+        return source.decode()
+
+    def read():
+        assert decode_once(source.path, [source.path], (1, 4, 4), 4, slow).pixels[:, 0, 0, 0].tolist() == [1, 2, 3, 4]
+
+    assert in_processes(read, read) == [0, 0]
+    assert len(list(tmp_path.glob("*.decoded"))) == 1
+
+
+def test_a_rebuilt_cache_leaves_the_images_in_use_as_they_were(source):
+    in_use = decode_once(source.path, [source.path], (1, 4, 4), 4, source.decode).pixels
+    source.path.write_bytes(bytes([5, 6]))
+    assert source.levels() == {"odd": [5], "even": [6]}
+    assert in_use[:, 0, 0, 0].tolist() == [1, 2, 3, 4]
+
+
+def test_a_disk_that_fills_halfway_is_named_and_freed(source, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+        with pytest.raises(FlatshotError, match=r"No space left.*FLATSHOT_CACHE"):
+            source.levels()
+    assert not list(source.cache.glob("*.pixels"))
+    assert source.levels() == {"odd": [1, 3], "even": [2, 4]}
 
 
 def test_a_cache_that_cannot_fit_is_refused_before_decoding(source, monkeypatch):

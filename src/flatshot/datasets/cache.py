@@ -1,5 +1,6 @@
 """Decoded images, written once and memory-mapped from then on."""
 
+import errno
 import hashlib
 import json
 import math
@@ -9,6 +10,7 @@ import warnings
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,6 +28,8 @@ from flatshot.datasets.progress import progress_bar
 _FORMAT = 3
 """Raise this when decoding changes, so that older caches are rebuilt."""
 _CHECKED_BYTES = 2**26
+_UNUSABLE = (OSError, ValueError, TypeError)
+_ADVICE = "set FLATSHOT_CACHE to another folder"
 
 
 class Decoded(NamedTuple):
@@ -52,63 +56,62 @@ def decode_once(
     *,
     content: str = "",
 ) -> Decoded:
-    """The `count` pairs of class name and image that `decode` yields.
+    """The images that `decode` yields, from the cache unless its entry is missing, out of date or damaged.
 
-    It is called only if `files` have changed, or `content`, a digest of whatever else the images depend on.
+    Args:
+        source: With `shape`, it names the entry. A source keeps only its latest one.
+        files: The entry is rebuilt when one of these changes.
+        shape: Of one image.
+        count: How many images to find room for.
+        decode: Yields pairs of a class's name and a uint8 image.
+        description: For the progress bar.
+        content: A digest of whatever else the images depend on.
     """
-    stem = cache_folder() / _digest([str(source), str(list(shape))])
-    stamp = _digest([str(_FORMAT), content, *map(_stamp, files)])
-    if decoded := _open(stem, stamp, shape):
-        return decoded
+    folder, key = cache_folder(), _digest([str(source), str(list(shape))])
+    # What an entry depends on is in its name, so a stale one is never opened.
+    entry = folder / f"{key}.{_digest([str(_FORMAT), content, *map(_stamp, files)])}.pixels"
+    with suppress(*_UNUSABLE):
+        return _open(entry, shape)
     try:
-        stem.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(stem.with_suffix(".lock")):
-            if not _open(stem, stamp, shape):  # Another process may have written it while this one waited.
-                _require_room(stem.parent, count * math.prod(shape))
-                with progress_bar() as progress:
-                    _write(stem, stamp, shape, progress.track(decode(), count, description=description))
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / f".{key}.lock"):
+            with suppress(*_UNUSABLE):  # Another process may have written it while this one waited.
+                return _open(entry, shape)
+            for outdated in folder.glob(f"{key}.*"):
+                outdated.unlink()
+            _require_room(folder, count * math.prod(shape))
+            with progress_bar() as progress:
+                _write(entry, shape, progress.track(decode(), count, description=description))
+            return _open(entry, shape)
     except OSError as error:
-        raise FlatshotError(
-            f"cannot write the image cache in {stem.parent} ({error.strerror}); set FLATSHOT_CACHE to another folder"
-        ) from error
-    if decoded := _open(stem, stamp, shape):
-        return decoded
-    raise FlatshotError(f"the image cache in {stem.parent} cannot be read back; set FLATSHOT_CACHE to another folder")
+        raise FlatshotError(f"cannot write the image cache in {folder} ({error.strerror}); {_ADVICE}") from error
 
 
-def _open(stem: Path, stamp: str, shape: Sequence[int]) -> Decoded | None:
-    """The cache, unless it is missing, out of date or damaged."""
-    try:
-        index = json.loads(stem.with_suffix(".json").read_bytes())
-        pixels, members, digest = _map(stem.with_suffix(".pixels"), shape), index["members"], index["digest"]
-        if index["stamp"] != stamp or index["checksum"] != _checksum(pixels, members, digest):
-            return None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+def _open(entry: Path, shape: Sequence[int]) -> Decoded:
+    members, digest, checksum = json.loads(entry.with_suffix(".json").read_bytes())
+    if checksum != _checksum(pixels := _map(entry, shape), members, digest):
+        raise OSError(errno.EIO, "it does not read back as it was written")
     with warnings.catch_warnings(action="ignore"):  # torch warns that the map is read-only, which is the intent.
         images = torch.from_numpy(pixels)
     return Decoded(images, {name: torch.tensor(numbers) for name, numbers in members.items()}, digest)
 
 
-def _write(stem: Path, stamp: str, shape: Sequence[int], images: Iterable[tuple[str, NDArray[np.uint8]]]) -> None:
-    partial, members = stem.with_suffix(".partial"), defaultdict(list)
+def _write(entry: Path, shape: Sequence[int], images: Iterable[tuple[str, NDArray[np.uint8]]]) -> None:
+    """The index comes last and vouches for the pixels, so a process that dies leaves nothing that opens."""
+    members = defaultdict(list)
     try:
-        with partial.open("wb") as file:
+        with entry.open("wb") as file:  # Through a memory map, a full disk would be a crash and not an error.
             for number, (name, image) in enumerate(images):
                 file.write(image.tobytes())
                 members[name].append(number)
             file.flush()
             os.fsync(file.fileno())
-        digest = digest_of(_map(partial, shape), members)
-        checksum = _checksum(_map(partial, shape), members, digest)
-        index = {"stamp": stamp, "checksum": checksum, "digest": digest, "members": members}
-        # The index vouches for the pixels, so it goes first and comes back last.
-        stem.with_suffix(".json").unlink(missing_ok=True)
-        partial.replace(stem.with_suffix(".pixels"))
-        partial.write_text(json.dumps(index))
-        partial.replace(stem.with_suffix(".json"))
-    finally:
-        partial.unlink(missing_ok=True)
+        digest = digest_of(_map(entry, shape), members)
+        checksum = _checksum(_map(entry, shape), members, digest)
+        entry.with_suffix(".json").write_text(json.dumps([members, digest, checksum]))
+    except BaseException:
+        entry.unlink(missing_ok=True)
+        raise
 
 
 def _map(path: Path, shape: Sequence[int]) -> NDArray[np.uint8]:
@@ -125,7 +128,7 @@ def _require_room(folder: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(folder).free):
         raise FlatshotError(
             f"the decoded images need {size / 1e9:.1f} GB but {folder} has {free / 1e9:.1f} GB free; "
-            "choose a smaller image size, or set FLATSHOT_CACHE to another folder"
+            f"choose a smaller image size, or {_ADVICE}"
         )
 
 
