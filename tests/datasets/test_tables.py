@@ -1,3 +1,4 @@
+import csv
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from pyarrow import parquet
 import flatshot as fs
 from flatshot import FlatshotError
 from flatshot.datasets.tables import files as table_files
+from flatshot.datasets.tables.cells import number_by_mark
 from flatshot.datasets.tables.texts import as_text
 
 ROLES = {"group": "patient", "target": "score", "time": "visit"}
@@ -45,6 +47,10 @@ def written(path, text):
 SAVED_AS = {
     "semicolons and decimal commas": lambda frame: frame.to_csv(sep=";", decimal=",", index=False),
     "tabs": lambda frame: frame.to_csv(sep="\t", index=False),
+    "bars": lambda frame: frame.to_csv(sep="|", index=False),
+    "all in quotes": lambda frame: frame.to_csv(sep=";", decimal=",", index=False, quoting=csv.QUOTE_ALL),
+    "Excel's sep line": lambda frame: "sep=;\n" + frame.to_csv(sep=";", decimal=",", index=False),
+    "title over semicolons": lambda frame: "Visits, 2024\n\n" + frame.to_csv(sep=";", decimal=",", index=False),
     "byte-order mark and CRLF": lambda frame: "\ufeff" + frame.to_csv(index=False, lineterminator="\r\n"),
     "title": lambda frame: "Visits, 2024\n\n" + frame.to_csv(index=False),
     "empty rows": lambda frame: frame.to_csv(index=False).replace("\n2,", "\n\n,,,,\n2,") + "\n\n",
@@ -64,6 +70,40 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_file_as_people_save_it_reads_like_the_frame(frame, tmp_path, form):
     torch.testing.assert_close(drawn(written(tmp_path / "v[1].CSV", SAVED_AS[form](frame))), drawn(frame))
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("a\n12,5\n7,25\n", {"a": ["12,5", "7,25"]}),
+        ("a\nyes; no\nx|y\n", {"a": ["yes; no", "x|y"]}),
+        ("a;b\n1,5;2,5\n", {"a": ["1,5"], "b": ["2,5"]}),
+        ("a;b (mg, total)\n1,5;x\n2,5;y\n", {"a": ["1,5", "2,5"], "b (mg, total)": ["x", "y"]}),
+        ("a\tb\nwell, no, not yet\tx\nso, yes\ty\n", {"a": ["well, no, not yet", "so, yes"], "b": ["x", "y"]}),
+        ("a\tb\n5\" disk\tx\nit's\ty\n", {"a": ['5" disk', "it's"], "b": ["x", "y"]}),
+        ('a,b\n"say ""hi"";\nthen | go",p;q\n', {"a": ['say "hi";\nthen | go'], "b": ["p;q"]}),
+        ('"a"\t"b"\n"1,5"\t"x;y"\n', {"a": ["1,5"], "b": ["x;y"]}),
+    ],
+)
+def test_the_delimiter_is_told_from_what_cells_hold(tmp_path, text, columns):
+    assert table_files.read_table(written(tmp_path / "v.txt", text), ["a"]).columns == columns
+
+
+@pytest.mark.parametrize(
+    ("cell", "values"),
+    [
+        ("12,5", {",": 12.5}),
+        ("0.500", {".": 0.5}),
+        ("1234,567", {",": 1234.567}),
+        ("4.500", {".": 4.5, ",": 4500}),
+        ("+1,234.5", {".": 1234.5}),
+        ("1\u202f234,5 €", {",": 1234.5}),
+        *((code, {}) for code in ("2024_01", "13.01.2024", "1.2.3", "12 5", "Infinity")),
+    ],
+)
+def test_thousands_marks_count_only_between_threes(cell, values):
+    """General parsers drop such marks wherever they stand, and read 12,5 as 125 or the code 2024_01 as 202401."""
+    assert number_by_mark(cell) == values
 
 
 def test_parquet_and_workbooks_read_like_the_frame(frame, tmp_path):
@@ -339,15 +379,14 @@ def test_arrays_take_groups():
 
 def test_a_missing_extra_is_named(frame, tmp_path, monkeypatch):
     frame.to_csv(tmp_path / "v.csv")
-    monkeypatch.setitem(sys.modules, "duckdb", None)
+    monkeypatch.setitem(sys.modules, "clevercsv.detect_pattern", None)
     with pytest.raises(FlatshotError, match=r"pip install 'flatshot\[tables\]'"):
         drawn(tmp_path / "v.csv")
 
 
 def test_extras_are_imported_only_when_used():
-    code = (
-        "import sys, flatshot.experiments.train; sys.exit(len({'pandas', 'duckdb', 'transformers'} & {*sys.modules}))"
-    )
+    extras = {"pandas", "clevercsv", "transformers"}
+    code = f"import sys, flatshot.experiments.train; sys.exit(len({extras} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from flatshot.core.errors import FlatshotError
 
 _EXTRA_BY_MODULE = {
-    **dict.fromkeys(("duckdb", "pandas", "pyarrow", "python_calamine"), "tables"),
+    **dict.fromkeys(("clevercsv", "pandas", "pyarrow", "python_calamine"), "tables"),
     **dict.fromkeys(("onnx", "onnxscript"), "onnx"),
     **dict.fromkeys(("jinja2", "matplotlib", "optuna", "tensorboard"), "research"),
     **dict.fromkeys(("huggingface_hub", "sentence_transformers", "transformers"), "backbones"),

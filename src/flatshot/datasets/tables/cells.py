@@ -30,6 +30,7 @@ _MONTHS = {
 } | {"sept": 9, "mrz": 3}
 _MONTH, _DAY = rf"(?P<month>{'|'.join(_MONTHS)})\.?", r"(?P<day>\d\d?)(st|nd|rd|th|\.)?"
 _WEEKDAY, _YEAR = r"((mo|tu|we|th|fr|sa|su|di|mi|do|so)[a-z]*\.?,? )?", r"(?P<year>\d{4}|\d\d)(?![\d:])(?P<clock>.*)"
+# dateutil would take May or T1 for a date, and read 2. 1. 2024 with the month first.
 _MONTH_KNOWN = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
@@ -43,6 +44,7 @@ _MONTH_KNOWN = [
 _YEAR_FIRST = re.compile(r"(\d{4})([-/.]|(?=\d{4}))(\d\d?)\2(\d\d?)(?!\d)(.*)")
 YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)(.*)")
 _DAYS_BEFORE_1970, _SECONDS_A_DAY = 25_569, 86_400
+# pandas would read 12,5 as 125, and Babel the code 2024_01 as a number, at several times the cost.
 _NUMBER_BY_MARK = {
     mark: re.compile(
         rf"[+-]?(?=[{mark}]?\d)\d*([{mark}]\d*)?([eE][+-]?\d+)?"

@@ -4,7 +4,6 @@ import csv
 import io
 import os
 import re
-import tempfile
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
@@ -21,7 +20,9 @@ MOST_BYTES, MOST_CELLS = 500_000_000, 50_000_000
 _WORKBOOKS, _PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", *_WORKBOOKS, *_PARQUET)
 _LAST_HEADER_ROW = 50
-_SNIFFED_LINES = 2000
+_DELIMITERS = "\t;|,"
+"""The first wins a tie. A comma is the likeliest to be part of a cell."""
+_SNIFFED_CHARACTERS = 2**17
 _NO_DELIMITER = "\x1f"
 _Result = TypeVar("_Result")
 
@@ -122,12 +123,9 @@ def _split(path: Path, text: str, delimiter: str) -> list[list[str]]:
 
 
 def _sniff_delimiter(text: str) -> str:
-    # DuckDB gets a copy, since it would take the brackets in a file's name for a pattern.
-    with tempfile.TemporaryDirectory() as folder, need("duckdb").connect() as database:
-        sample = Path(folder) / "sample.csv"
-        sample.write_text("".join(islice(io.StringIO(text), _SNIFFED_LINES)), encoding="utf-8")
-        query = "SELECT Delimiter FROM sniff_csv(?, all_varchar=true, ignore_errors=true, strict_mode=false)"
-        return str(database.execute(query, [str(sample)]).fetchone()[0])
+    # CleverCSV's whole detector also guesses quotes and escapes, and misses more delimiters for it.
+    score, dialect = need("clevercsv.detect_pattern").pattern_score, need("clevercsv.dialect").SimpleDialect
+    return max(_DELIMITERS, key=lambda delimiter: score(text[:_SNIFFED_CHARACTERS], dialect(delimiter, '"', "")))
 
 
 def _read_workbook(path: Path, needed: Sequence[str]) -> Table:
