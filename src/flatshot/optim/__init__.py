@@ -17,7 +17,25 @@ __all__ = ["ASAM", "GSAM", "SAGM", "SAM", "DirectedOptimizer"]
 
 
 class DirectedOptimizer(Optimizer):
-    """Hands `base` a `direction` in place of the gradient. Its parameter groups and state are `base`'s own."""
+    """Hands `base` a `direction` in place of the gradient. Its parameter groups and state are `base`'s own.
+
+    Here g is the gradient at the weights w, and g_p the gradient at w + e.
+
+    Args:
+        base: The optimiser that takes the step. Any will do but LBFGS.
+        direction: Gives the offset e, and combines g and g_p. It sees all parameters as one vector, `[P]`.
+
+    Examples:
+        The plain direction is g, which for w² is 2.
+
+        >>> import torch
+        >>> import flatshot as fs
+        >>> w = torch.nn.Parameter(torch.tensor([1.0]))
+        >>> optimizer = fs.optim.DirectedOptimizer(torch.optim.SGD([w], lr=0.1), fs.methods.Plain())
+        >>> optimizer.step(lambda: w.square().sum().backward())
+        >>> w.detach()
+        tensor([0.8000])
+    """
 
     base: Optimizer
     direction: Direction
@@ -50,7 +68,14 @@ class DirectedOptimizer(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """`closure` computes the loss, calls `backward` and returns the loss. Returns it at the unperturbed weights."""
+        """Take one step, from the gradients at w and at w + e.
+
+        Args:
+            closure: Computes the loss, calls `backward` and returns the loss. The gradients are cleared for it.
+
+        Returns:
+            What `closure` returned at the unperturbed weights.
+        """
         if closure is None:
             raise FlatshotError(f"{type(self).__name__} takes two gradients a step, so it needs step(closure)")
         parameters: list[Tensor] = [each for group in self.param_groups for each in group["params"]]
@@ -78,21 +103,76 @@ class DirectedOptimizer(Optimizer):
 
 
 class SAM(DirectedOptimizer):
-    """Sharpness-aware minimisation. `alpha` is the radius that its paper calls ρ."""
+    """Sharpness-aware minimisation ([Foret et al., 2021](https://arxiv.org/abs/2010.01412)).
+
+    It follows g_p, the gradient at w + α g/‖g‖.
+
+    Args:
+        base: The optimiser that takes the step, such as `torch.optim.SGD(parameters)`.
+        alpha: The radius α, which the paper calls ρ.
+
+    Examples:
+        The slope of w² is taken at 1.5, where it is 3.
+
+        >>> import torch
+        >>> import flatshot as fs
+        >>> w = torch.nn.Parameter(torch.tensor([1.0]))
+        >>> optimizer = fs.optim.SAM(torch.optim.SGD([w], lr=0.1), alpha=0.5)
+        >>> optimizer.step(lambda: w.square().sum().backward())
+        >>> w.detach()
+        tensor([0.7000])
+    """
 
     def __init__(self, base: Optimizer, alpha: float = directions.SAM.alpha) -> None:
         super().__init__(base, directions.SAM(alpha))
 
 
 class ASAM(DirectedOptimizer):
-    """Adaptive SAM, whose radius is relative to each weight's size."""
+    """Adaptive SAM, whose radius is relative to each weight ([Kwon et al., 2021](https://arxiv.org/abs/2102.11600)).
+
+    It follows g_p, the gradient at w + α T²g/‖Tg‖. T is |w| + 0.01 on matrices and kernels, and 1 on vectors.
+
+    Args:
+        base: The optimiser that takes the step, such as `torch.optim.SGD(parameters)`.
+        alpha: The relative radius α, which the paper calls ρ.
+
+    Examples:
+        The slope of w² is taken at 2 + 0.5 × 2.01, where it is 6.01.
+
+        >>> import torch
+        >>> import flatshot as fs
+        >>> w = torch.nn.Parameter(torch.tensor([[2.0]]))
+        >>> optimizer = fs.optim.ASAM(torch.optim.SGD([w], lr=0.1), alpha=0.5)
+        >>> optimizer.step(lambda: w.square().sum().backward())
+        >>> w.detach()
+        tensor([[1.3990]])
+    """
 
     def __init__(self, base: Optimizer, alpha: float = directions.ASAM.alpha) -> None:
         super().__init__(base, directions.ASAM(alpha))
 
 
 class GSAM(DirectedOptimizer):
-    """Surrogate-gap SAM."""
+    """Surrogate-gap SAM ([Zhuang et al., 2022](https://arxiv.org/abs/2203.08065)).
+
+    It follows SAM's g_p, less κ times the part of g that is orthogonal to g_p.
+
+    Args:
+        base: The optimiser that takes the step, such as `torch.optim.SGD(parameters)`.
+        alpha: The radius α, which the paper calls ρ.
+        kappa: The weight κ of the ascent, which the paper calls α. At 0 this is SAM.
+
+    Examples:
+        For w₁w₂, g is (1, 0) and g_p is (1, 1), so the direction is (0.75, 1.25).
+
+        >>> import torch
+        >>> import flatshot as fs
+        >>> w = torch.nn.Parameter(torch.tensor([0.0, 1.0]))
+        >>> optimizer = fs.optim.GSAM(torch.optim.SGD([w], lr=0.1), alpha=1.0, kappa=0.5)
+        >>> optimizer.step(lambda: w.prod().backward())
+        >>> w.detach()
+        tensor([-0.0750,  0.8750])
+    """
 
     def __init__(
         self, base: Optimizer, alpha: float = directions.GSAM.alpha, kappa: float = directions.GSAM.kappa
@@ -101,7 +181,26 @@ class GSAM(DirectedOptimizer):
 
 
 class SAGM(DirectedOptimizer):
-    """Sharpness-aware gradient matching. Its authors' code calls `alpha` rho and `delta` alpha."""
+    """Sharpness-aware gradient matching ([Wang et al., 2023](https://arxiv.org/abs/2303.10353)).
+
+    It follows (g + g_p)/2, where g_p is the gradient at w + (α/‖g‖ − δ) g.
+
+    Args:
+        base: The optimiser that takes the step, such as `torch.optim.SGD(parameters)`.
+        alpha: The radius α, which its authors' code calls rho.
+        delta: The step δ back along the gradient, which their code calls alpha.
+
+    Examples:
+        The slopes of w² at 1 and at 1.3 average 2.3.
+
+        >>> import torch
+        >>> import flatshot as fs
+        >>> w = torch.nn.Parameter(torch.tensor([1.0]))
+        >>> optimizer = fs.optim.SAGM(torch.optim.SGD([w], lr=0.1), alpha=0.5, delta=0.1)
+        >>> optimizer.step(lambda: w.square().sum().backward())
+        >>> w.detach()
+        tensor([0.7700])
+    """
 
     def __init__(
         self, base: Optimizer, alpha: float = directions.SAGM.alpha, delta: float = directions.SAGM.delta
