@@ -6,12 +6,14 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy import stats
 from torch import nn
+from torch.distributions import Normal, kl_divergence
 from zoo import assert_close, make
 
 import flatshot as fs
 from flatshot import analysis
-from flatshot.analysis.bounds import SPREADS, largest_rate
+from flatshot.analysis.bounds import largest_rate
 from flatshot.datasets import Tasks
 from flatshot.report.findings import TASKS, examine
 
@@ -154,17 +156,20 @@ def test_the_convergence_bound_holds_where_its_assumptions_do():
 
 
 def test_the_counterexample_to_the_papers_rate():
-    """Its own update, which adds the two gradients, on the Huber loss. docs/analysis.md quotes the result."""
-    steps, rate, theta, total = 10_000, 0.01, 1.0, 0.0
+    """On the Huber loss, where docs/analysis.md quotes 2.5e-3 against the 5.2e-5 that the paper promises."""
+    steps, rate, total = 10_000, 0.01, 0.0
+    theta = nn.Parameter(torch.ones(1, dtype=torch.float64))
+    # The paper adds the two gradients, and flatshot averages them.
+    optimizer = fs.optim.SAGM(torch.optim.SGD([theta], lr=2 * rate), alpha=rate, delta=rate)
 
-    def slope(at):
-        return max(-1.0, min(1.0, at))
+    def huber_slope():
+        theta.grad = theta.detach().clamp(-1, 1)
+        return float(theta.grad)
 
     for _ in range(steps):
-        gradient = slope(theta)
-        total += gradient**2
-        theta -= rate * (gradient + slope(theta + math.copysign(rate, gradient) - rate * gradient))
-    assert total / steps == pytest.approx(2.5e-3, rel=0.02)
+        total += optimizer.step(huber_slope) ** 2
+    # To first order θ decays as exp(−2γt), and its square sums to 1/4γ.
+    assert total / steps == pytest.approx(1 / (4 * rate * steps), rel=0.02)
 
 
 def test_the_largest_rate_inverts_the_divergence():
@@ -173,20 +178,36 @@ def test_the_largest_rate_inverts_the_divergence():
     assert largest_rate(0.3, 1e4) == 1
 
 
-def test_pac_bayes_of_a_perfect_classifier_is_its_formula_and_far_from_the_prior_it_is_vacuous():
-    x, y = 100 * torch.eye(2)[None], torch.arange(2)[None]
+def two_points(margin, distance):
+    """A classifier that is right on both points by `margin`, a prior at `distance` from it, and their one task."""
+    x, y = torch.eye(2)[None], torch.arange(2)[None]
     model = nn.Linear(2, 2, bias=False)
-    nn.init.eye_(model.weight)
+    model.weight.data = margin * torch.eye(2)
     learner = fs.Learner(model, fs.method("maml", inner_steps=0), engine=fs.Engine("plain"))
-    learner.episodes_seen, tasks = 1000, Fixed(fs.Episodes(x, y, x, y), ways=2)
-    prior, risk = copy.deepcopy(learner), 0.05 / (2 * len(SPREADS))
-    prior.model.weight.data[0, 0] += 0.2
+    learner.episodes_seen = 1000
+    prior = copy.deepcopy(learner)
+    prior.model.weight.data[0, 0] += distance
+    return learner, prior, Fixed(fs.Episodes(x, y, x, y), ways=2)
 
-    result = analysis.pac_bayes(learner, prior, tasks, draws=50)
+
+def test_pac_bayes_of_a_perfect_classifier_and_of_one_far_from_its_prior():
+    learner, prior, tasks = two_points(margin=1.0, distance=0.2)
+    result = analysis.pac_bayes(learner, prior, tasks, draws=50, risk=0.08)
     assert (result.error, result.spread, result.vacuous) == (0, 0.1, False)
-    assert result.divergence == pytest.approx(2)
-    expected = largest_rate(1 - risk ** (1 / 50), (2 + math.log(2 * math.sqrt(1000) / risk)) / 1000)
-    assert result.bound == pytest.approx(expected)
+    assert result.divergence == pytest.approx(float(kl_divergence(Normal(0, 0.1), Normal(0.2, 0.1))))
+    # Four spreads and two steps each take 1% of the risk. No error in 50 draws puts the Clopper-Pearson limit at
+    # 8.80%, and Maurer's bound allows (2 + ln(2 √1000 / 0.01)) / 1000 = 0.010752 nats beyond that.
+    limit = stats.binomtest(0, 50, alternative="less").proportion_ci(0.99).high
+    assert result.bound > limit
+    assert stats.entropy([limit, 1 - limit], [result.bound, 1 - result.bound]) == pytest.approx(0.010752, rel=1e-4)
     assert_close(learner.model.weight.detach(), torch.eye(2))
-    prior.model.weight.data += 10
-    assert analysis.pac_bayes(learner, prior, tasks, draws=50).vacuous
+    assert analysis.pac_bayes(*two_points(margin=1.0, distance=20), draws=50).vacuous
+
+
+def test_pac_bayes_is_above_an_error_that_is_known_exactly():
+    result = analysis.pac_bayes(*two_points(margin=0.1, distance=1.5), draws=200)
+    # A point is wrong when the difference of two weights' noise exceeds the margin.
+    true_error = stats.norm.sf(0.1, scale=math.sqrt(2) * result.spread)
+    assert result.spread == 0.1
+    assert result.error == pytest.approx(true_error, abs=0.06)  # Three standard errors of 400 points.
+    assert true_error < result.bound < 0.7
