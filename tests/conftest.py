@@ -13,6 +13,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the first test of each file that is not slow")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        first = {item.path: item for item in reversed(items) if not item.get_closest_marker("slow")}
+        config.hook.pytest_deselected(items=[item for item in items if first.get(item.path) is not item])
+        items[:] = [item for item in items if first.get(item.path) is item]
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -6,6 +6,7 @@ import os
 import platform
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-import flatshot
 from flatshot.core.errors import FlatshotError
 from flatshot.storage import migrations
 
@@ -91,7 +91,11 @@ def write(
 ) -> None:
     """The description goes last, so a folder that has one is whole."""
     stored = pack(weights)
-    versions = {"flatshot": flatshot.__version__, "torch": torch.__version__, "python": platform.python_version()}
+    versions = {
+        "flatshot": metadata.version("flatshot"),
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+    }
     header = {"versions": versions, "weights_sha256": hashlib.sha256(stored).hexdigest()}
     folder.mkdir(parents=True, exist_ok=True)
     replace_file(folder / METRICS, "".join(json.dumps(row) + "\n" for row in metrics).encode())
