@@ -1,20 +1,25 @@
-import multiprocessing
-import pkgutil
+import graphlib
+import tomllib
 
-import pytest
+import grimp
+import pages
+import reader
 
 import flatshot
 
 
-@pytest.mark.skipif("forkserver" not in multiprocessing.get_all_start_methods(), reason="it would take minutes")
-def test_each_public_name_can_be_the_first_that_is_imported():
-    # Each name gets a new process, forked from one that has the slow libraries and none of flatshot.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch._dynamo", "scipy.sparse", "sklearn.base", "pooch"])
-    failed = []
+def test_no_module_imports_itself_through_others():
+    """import-linter compares siblings, and so misses a cycle through a package's own `__init__`."""
+    graph = grimp.build_graph("flatshot", cache_dir=None)
+    settings = tomllib.loads((pages.ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    for known in settings["tool"]["importlinter"]["contracts"][-1].get("ignored_imports", []):
+        for found in graph.find_matching_direct_imports(known):
+            graph.remove_import(**found)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(imports) > 1
+
+
+def test_each_public_name_can_be_the_first_that_is_imported(subtests):
     for name in flatshot.__all__:
-        process = context.Process(target=pkgutil.resolve_name, args=[f"flatshot:{name}"])
-        process.start()
-        process.join()
-        failed += [name] if process.exitcode else []
-    assert not failed
+        with subtests.test(name), reader.new_process() as python:
+            assert python.submit(eval, f"bool(__import__('flatshot').{name})").result()
