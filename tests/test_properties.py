@@ -1,6 +1,7 @@
 """Properties that hold for any episode size, config or small model. The examples are the same in every run."""
 
 import json
+import typing
 
 import torch
 from hypothesis import given, settings
@@ -9,7 +10,8 @@ from torch import nn
 from zoo import WIDTH, Net, assert_close, episodes_of, gradient_of, linear, vectors
 
 import flatshot as fs
-from flatshot.experiments.settings import TYPES, Settings
+from flatshot.experiments.config import SETTINGS, to_json
+from flatshot.experiments.settings import gather, to_toml
 
 repeatable = settings(derandomize=True, database=None, deadline=None, max_examples=30)
 seeds = st.integers(0, 2**40)
@@ -43,16 +45,21 @@ def test_support_and_queries_are_disjoint_and_so_are_the_splits(ways, shots, que
     assert len(set().union(*seen)) == sum(map(len, seen))
 
 
-VALUES = {int: st.integers(0, 2**40), float: st.floats(0, 1e9), str: st.text(), bool: st.booleans()}
+def values_of(annotation):
+    kinds = {int: st.integers(0, 2**40), float: st.floats(0, 1e9), bool: st.booleans()}
+    return next((kinds[kind] for kind in (annotation, *typing.get_args(annotation)) if kind in kinds), st.text())
+
+
+VALUES = {name: values_of(each.annotation) for name, each in SETTINGS.items() if name not in ("imports", "model")}
 
 
 @repeatable
-@given(st.fixed_dictionaries({}, optional={name: VALUES[kind] for name, kind in TYPES.items()}))
+@given(st.fixed_dictionaries({}, optional=VALUES))
 def test_a_config_comes_back_as_it_was_written(tmp_path_factory, values):
-    written, folder = Settings.of(values), tmp_path_factory.mktemp("config")
-    (folder / "config.toml").write_bytes(written.to_toml().encode())
-    (folder / "run.json").write_text(json.dumps({"settings": written.given()}))
-    assert Settings.read(folder / "config.toml") == Settings.read(folder / "run.json") == written
+    written, folder = gather(values), tmp_path_factory.mktemp("config")
+    (folder / "config.toml").write_bytes(to_toml(written).encode())
+    (folder / "run.json").write_text(json.dumps({"settings": to_json(written)}))
+    assert gather({}, folder / "config.toml") == gather({}, folder / "run.json") == written == values
 
 
 LAYERS = [linear, nn.Tanh, nn.GELU, nn.Dropout, lambda: nn.BatchNorm1d(WIDTH), lambda: nn.LayerNorm(WIDTH), nn.PReLU]

@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from flatshot.core.episodes import Episodes
     from flatshot.core.errors import DivergedError, FlatshotError, FlatshotWarning, UnsupportedModuleError
     from flatshot.engine import Engine
+    from flatshot.experiments.api import compare, configure, tune
+    from flatshot.experiments.config import Config
+    from flatshot.experiments.experiment import Experiment
     from flatshot.methods import Method, method
     from flatshot.prediction import Predictor
     from flatshot.training.estimators import FewShotClassifier, FewShotRegressor
@@ -19,10 +22,12 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Config",
     "DivergedError",
     "Engine",
     "Episodes",
     "Evaluation",
+    "Experiment",
     "FewShotClassifier",
     "FewShotRegressor",
     "FlatshotError",
@@ -34,6 +39,8 @@ __all__ = [
     "UnsupportedModuleError",
     "analysis",
     "backbones",
+    "compare",
+    "configure",
     "datasets",
     "load",
     "load_predictor",
@@ -42,14 +49,17 @@ __all__ = [
     "models",
     "optim",
     "pretrain",
+    "tune",
 ]
 
 # Names load on first use, so that `flatshot --help` does not wait for PyTorch.
 _HOMES = {
+    "Config": "experiments.config",
     "DivergedError": "core.errors",
     "Engine": "engine",
     "Episodes": "core.episodes",
     "Evaluation": "training.evaluation",
+    "Experiment": "experiments.experiment",
     "FewShotClassifier": "training.estimators",
     "FewShotRegressor": "training.estimators",
     "FlatshotError": "core.errors",
@@ -59,10 +69,13 @@ _HOMES = {
     "Population": "training.population",
     "Predictor": "prediction",
     "UnsupportedModuleError": "core.errors",
+    "compare": "experiments.api",
+    "configure": "experiments.api",
     "load": "training.loading",
     "load_predictor": "training.loading",
     "method": "methods",
     "pretrain": "training.pretraining",
+    "tune": "experiments.api",
 }
 
 

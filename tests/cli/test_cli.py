@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 import flatshot as fs
-from flatshot.experiments.recipes import recipe
-from flatshot.experiments.settings import Settings
+from flatshot.experiments.recipes import resolve
 from flatshot.experiments.setup import make_method
 
 QUICK = "--steps 2 --episodes 4 --validation-episodes 2 --meta-batch 2 --width 4 --path plain"
@@ -63,8 +62,8 @@ def test_options_win_over_a_config_file(run):
 def test_every_method_trains_by_name(method, run):
     assert run(f"train digits --method {method} --out run {QUICK}")["accuracy"] == run("evaluate run")["accuracy"]
     assert fs.load("run").method.name == method
-    for source, benchmark in fs.datasets.BENCHMARKS.items():
-        assert make_method(recipe(benchmark.kind, source, Settings(method=method))).name == method
+    for source in fs.datasets.BENCHMARKS:
+        assert make_method(resolve(source, {"method": method}).settings).name == method
 
 
 @pytest.mark.parametrize("name", ["omniglot", "double-mnist", "triple-mnist", "cifar-fs", "fc100", "mini-imagenet"])

@@ -23,7 +23,7 @@ QUICK = "--ways 2 --episodes 4 --validation-episodes 2 --meta-batch 1 --path pla
     ],
 )
 def test_commands_go_on_with_a_moved_backbone_and_refuse_another(command, more, key, run, refused, capsys, monkeypatch):
-    monkeypatch.setattr("flatshot.experiments.compare._cost_of_a_step", lambda _: {"ms_per_step": 1, "peak_mib": 1})
+    monkeypatch.setattr("flatshot.experiments.comparison._cost_of_a_step", lambda _: {"ms_per_step": 1, "peak_mib": 1})
     save("vit")
     run(f"{command} {QUICK} --backbone vit")
     Path("vit").rename("moved")

@@ -13,7 +13,7 @@ import torch
 import flatshot as fs
 from flatshot.datasets import Tasks
 from flatshot.experiments import tables
-from flatshot.experiments.delta import CANDIDATES
+from flatshot.experiments.experiment import DELTAS
 from flatshot.experiments.intervals import paired_difference
 
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
@@ -69,7 +69,7 @@ def test_the_verdict_is_paired_and_knows_which_way_is_better(scores, metric, ver
 
 
 def test_methods_are_compared_on_the_same_episodes_as_train_would_run_them(run, drawn, monkeypatch):
-    monkeypatch.setattr("flatshot.experiments.compare._cost_of_a_step", lambda _: {"ms_per_step": 1, "peak_mib": 1})
+    monkeypatch.setattr("flatshot.experiments.comparison._cost_of_a_step", lambda _: {"ms_per_step": 1, "peak_mib": 1})
     result = run(f"compare sinusoid --methods maml,dgs-maml --delta 0.3 --seeds 2 --steps 3 --out out {QUICK}")
     assert drawn[: len(drawn) // 2] == drawn[len(drawn) // 2 :]
     maml, dgs = result["methods"]
@@ -88,9 +88,9 @@ def test_methods_are_compared_on_the_same_episodes_as_train_would_run_them(run, 
 
 def test_a_sweep_at_equal_time_gives_cheaper_methods_more_steps(run, monkeypatch):
     def cost(experiment):
-        return {"ms_per_step": 1 if experiment.settings.method == "maml" else 3, "peak_mib": 1}
+        return {"ms_per_step": 1 if experiment.config.method == "maml" else 3, "peak_mib": 1}
 
-    monkeypatch.setattr("flatshot.experiments.compare._cost_of_a_step", cost)
+    monkeypatch.setattr("flatshot.experiments.comparison._cost_of_a_step", cost)
     result = run(
         f"compare sinusoid --methods maml,dgs-maml --sweep delta=0.01,0.1 --seconds 0.006 --seeds 1 --out out {QUICK}"
     )
@@ -135,7 +135,7 @@ def test_delta_auto_takes_the_candidate_that_validates_best(run, refused):
     options = f"--steps 4 --validate-every 4 {QUICK}"
     run(f"train sinusoid --delta auto --out auto {options}")
     validation = {}
-    for delta in CANDIDATES:
+    for delta in DELTAS:
         run(f"train sinusoid --delta {delta} --out {delta} {options}")
         validation[delta] = json.loads(Path(f"{delta}/metrics.jsonl").read_text())["validation"]["mse"]
     assert json.loads(Path("auto/run.json").read_text())["settings"]["delta"] == min(validation, key=validation.get)
@@ -174,7 +174,7 @@ def test_a_comparisons_report_stands_alone_and_keeps_names_as_text(run, pictures
     ):
         assert expected in page
     assert r"\<script\>\$x\_{\&" in tables.markdown(result)
-    assert r"\textless{}script\textgreater{}\$x\_\{\&" in tables.latex(result)
+    assert r"\ensuremath{<}script\ensuremath{>}\$x\_\{\&" in tables.latex(result)
 
 
 def test_a_run_of_the_users_own_model_still_gets_its_curves(run):

@@ -22,7 +22,7 @@ QUICK = "--ways 2 --method maml --episodes 60 --validation-episodes 2 --meta-bat
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FLATSHOT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("flatshot.experiments.compare._cost_of_a_step", lambda _: {"ms_per_step": 1, "peak_mib": 1})
+    monkeypatch.setattr("flatshot.experiments.comparison._cost_of_a_step", lambda _: {"ms_per_step": 1, "peak_mib": 1})
 
 
 def write_classes(folder, numbers, seed=0, images=5):

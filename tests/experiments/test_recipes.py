@@ -1,13 +1,12 @@
 import pytest
 
 import flatshot as fs
-from flatshot.experiments.recipes import recipe
-from flatshot.experiments.settings import Settings
+from flatshot.experiments.recipes import resolve
 from flatshot.experiments.setup import make_method
 
 
-def resolved(name, kind, source):
-    method = make_method(recipe(kind, source, Settings(method=name)))
+def resolved(name, source, **asked):
+    method = make_method(resolve(source, {"method": name, **asked}).settings)
     return method.inner_lr, method.inner_steps, method.clip
 
 
@@ -24,7 +23,7 @@ def resolved(name, kind, source):
 def test_a_registered_method_keeps_its_own_settings_and_gets_the_data_sets_for_the_rest(settings, expected):
     fs.methods.register("mine", "A user's own", **settings)
     try:
-        assert resolved("mine", "table", "groups") == expected
+        assert resolved("mine", __file__, group="patient") == expected
     finally:
         del fs.methods.METHODS["mine"]
 
@@ -34,4 +33,4 @@ def test_a_registered_method_keeps_its_own_settings_and_gets_the_data_sets_for_t
     [("maml", (0.3, 5)), ("meta-sgd", (0.1, 1)), ("reptile", (0.001, 5)), ("boil", (0.5, 1)), ("g-meta", (0.1, 20))],
 )
 def test_the_built_in_methods_inner_loops_on_a_graph(name, expected):
-    assert resolved(name, "node", "cora")[:2] == expected
+    assert resolved(name, "cora")[:2] == expected

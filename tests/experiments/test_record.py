@@ -9,8 +9,7 @@ from zoo import assert_close
 
 import flatshot as fs
 from flatshot.datasets import Augmented
-from flatshot.experiments.settings import Settings
-from flatshot.experiments.setup import defaults_for, set_up
+from flatshot.experiments.recipes import resolve
 from flatshot.storage import checkpoints
 
 QUICK = "--episodes 4 --validation-episodes 2 --width 4 --path plain"
@@ -103,18 +102,18 @@ def test_averaged_weights_are_the_mean_and_then_a_moving_one_and_do_not_steer_tr
 
 
 def test_with_no_method_named_images_get_the_record_recipe_and_a_named_one_gets_none_of_it(run):
-    record = defaults_for("cifar-fs", Settings())
-    assert record.pretrain_steps and record.augment and record.radius
-    assert defaults_for("cifar-fs", Settings(steps=record.steps // 2)).pretrain_steps == record.pretrain_steps // 2
+    record = resolve("cifar-fs", {})
+    assert record.pretrain_steps and record.augment != ["none"] and record.radius
+    assert resolve("cifar-fs", {"steps": record.steps // 2}).pretrain_steps == record.pretrain_steps // 2
     for name in fs.methods.METHODS:
-        named = defaults_for("cifar-fs", Settings(method=name))
-        assert not named.pick("pretrain_steps", "augment", "radius", "average", "train_ways")
+        named = resolve("cifar-fs", {"method": name})
+        assert not named.settings.keys() & {"pretrain_steps", "augment", "radius", "average", "train_ways"}
     assert run(f"train digits --delta 0.1 --steps 2 --out run {QUICK}")["method"] == "dgs-maml"
 
 
 def test_users_own_images_are_never_mirrored_or_recoloured_unasked(pictures):
-    settings = set_up("pictures", Settings(ways=2, queries=2)).settings
-    assert not {"mirror", "colour"} & set(settings.augment.split(","))
+    config = fs.configure("pictures", ways=2, queries=2).config
+    assert not {"mirror", "colour"} & set(config.augment)
 
 
 def test_the_recipe_serves_another_model_without_the_part_that_is_conv4s(run):
@@ -165,3 +164,10 @@ def test_extending_a_record_run_does_not_pretrain_again(run, refused):
 def test_bad_settings_are_refused(options, message, refused):
     assert message in refused(f"train {options} --out run")
     assert not Path("run").exists()
+
+
+def test_pretrainings_checkpoints_are_none_to_extend_a_run_from(run, refused):
+    run(f"train digits --steps 2 --out run {QUICK}")
+    for checkpoint in Path("run/checkpoints").glob("step-*"):
+        checkpoint.unlink()
+    assert "no checkpoint left" in refused(f"train digits --steps 4 --out run {QUICK}")

@@ -50,7 +50,7 @@ def own():
 @pytest.fixture
 def paces(monkeypatch):
     """A step of MAML takes a second, one of any other method three, and an episode a hundredth."""
-    monkeypatch.setattr(Clock, "pace", lambda _, cell: Pace(1 if cell.settings.method == "maml" else 3, 0.01, 0, 0))
+    monkeypatch.setattr(Clock, "pace", lambda _, cell: Pace(1 if cell.settings["method"] == "maml" else 3, 0.01, 0, 0))
 
 
 @pytest.fixture
@@ -99,8 +99,8 @@ def test_the_listing_has_each_table_with_its_cost(run):
 
 def test_a_protocol_lies_under_the_table_and_allows_for_the_papers_sum():
     (maml,), (dgs,) = (read_table("dgs-mini-imagenet").select([f"{row}/1-shot"]) for row in ("maml", "dgs-maml-0.05"))
-    assert (dgs.settings.inner_lr, dgs.settings.delta, dgs.published) == (2 * maml.settings.inner_lr, 2, 46.65)
-    assert (dgs.settings.norm, dgs.settings.adapts, dgs.settings.steps) == ("transductive", "no-norm", 60000)
+    assert (dgs.settings["inner_lr"], dgs.settings["delta"], dgs.published) == (2 * maml.settings["inner_lr"], 2, 46.65)
+    assert (dgs.settings["norm"], dgs.settings["adapts"], dgs.settings["steps"]) == ("transductive", "no-norm", 60000)
 
 
 def test_a_cell_is_the_training_that_its_settings_describe(run, own):

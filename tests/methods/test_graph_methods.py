@@ -11,7 +11,6 @@ import torch.nn.functional as F
 import flatshot as fs
 from flatshot.datasets.graphs import Graph, LabelledGraph
 from flatshot.experiments.recipes import recipe
-from flatshot.experiments.settings import Settings
 from flatshot.experiments.setup import make_method
 from flatshot.methods.graph import sample
 
@@ -211,7 +210,7 @@ def test_dropout_is_keyed_so_the_meta_gradient_is_the_losss_slope(name):
 @pytest.mark.parametrize("name", fs.methods.METHODS)
 def test_every_method_trains_on_a_graph_from_its_recipe(name):
     steps = 0 if "net" in name else 2
-    method = make_method(recipe("node", "citeseer", Settings(method=name)) | Settings(inner_steps=steps))
+    method = make_method(recipe("node", "citeseer", {"method": name}) | {"inner_steps": steps})
     learner = fs.Learner(fs.models.gcn(FEATURES, 2), method, engine=fs.Engine(PLAIN))
     before = learner.model.conv1.weight.clone()
     learner.fit(splits().train, 1, meta_batch=1)

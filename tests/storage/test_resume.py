@@ -18,8 +18,7 @@ from torch import nn
 from zoo import assert_close
 
 import flatshot as fs
-from flatshot.experiments.recipes import recipe
-from flatshot.experiments.settings import Settings
+from flatshot.experiments.recipes import resolve
 from flatshot.storage import runs
 
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
@@ -182,7 +181,7 @@ def test_a_run_that_diverges_at_once_does_not_block_its_folder(run, capsys):
 def test_a_comparison_at_equal_time_resumes_with_the_steps_it_first_chose(run, refused, monkeypatch):
     costs = iter(range(1, 9))
     monkeypatch.setattr(
-        "flatshot.experiments.compare._cost_of_a_step", lambda _: {"ms_per_step": next(costs), "peak_mib": 1}
+        "flatshot.experiments.comparison._cost_of_a_step", lambda _: {"ms_per_step": next(costs), "peak_mib": 1}
     )
     command = "compare sinusoid --methods maml,cml --seconds 0.004 --episodes 4 --path plain --out out"
     command += " --validation-episodes 2"
@@ -203,7 +202,10 @@ def test_a_run_stored_in_each_format_opens_evaluates_and_extends(version, run):
 
 def test_a_run_keeps_its_defaults_when_a_later_release_has_others(run, monkeypatch):
     run(f"{QUICK} --steps 2 --out run")
-    later = Settings(inner_lr=0.003, clip=1)
-    monkeypatch.setattr("flatshot.experiments.setup.recipe", lambda *key: recipe(*key) | later)
+
+    def later(source, asked):
+        return fs.Config(resolve(source, asked).defaults | {"inner_lr": 0.003, "clip": 1}, asked)
+
+    monkeypatch.setattr("flatshot.experiments.train.resolve", later)
     assert run(f"{QUICK} --steps 4 --out run")["resumed_from"] == 2
     assert (fs.load("run").method.inner_lr, fs.load("run").method.clip) == (0.01, None)

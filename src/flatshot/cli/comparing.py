@@ -1,43 +1,44 @@
 """`compare`, `tune` and `report`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from flatshot.cli.options import Data, Json, with_settings
-from flatshot.cli.output import Terminal, print_json, print_rows, printable, write_csv
+from flatshot.cli.output import Terminal, print_json, print_rows, printable
 from flatshot.core.errors import FlatshotError
-from flatshot.experiments import tables
-from flatshot.experiments.settings import Settings
+from flatshot.experiments.config import CODE, Settings
 
 
 @with_settings()
 def compare(
     data: Data,
-    out: Annotated[Path, typer.Option(help="A folder for the runs and the tables. The same command goes on with it.")],
+    out: Annotated[Path, typer.Option(help="A folder for the runs and the tables. The same command resumes it.")],
     settings: Settings,
     methods: Annotated[str | None, typer.Option(help="Their names, with commas between them.")] = None,
     seeds: Annotated[int, typer.Option(help="Runs of each method.")] = 3,
-    sweep: Annotated[str | None, typer.Option(help="One setting and its values, such as delta=0.01,0.1,2.")] = None,
+    sweep: Annotated[list[str] | None, typer.Option(help="A setting and its values, such as delta=0.01,0.1,2.")] = None,
     seconds: Annotated[float | None, typer.Option(help="Give each run this long, instead of equal steps.")] = None,
     trials: Annotated[int, typer.Option("--tune", help="First tune each method, for this many trials.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Train methods on the same episodes over several seeds, and say which differences are real."""
-    from flatshot.experiments.compare import compare
-    from flatshot.storage import runs
+    from flatshot.experiments import comparison, tables
 
-    names = [name.strip() for name in (methods or settings.method or "dgs-maml").split(",")]
-    points = _sweep(sweep) if sweep else ()
-    result = compare(
-        data, out, settings, names, seeds=seeds, sweep=points, seconds=seconds, trials=trials, observer=Terminal()
+    names = [name.strip() for name in methods.split(",")] if methods else [settings.get("method", "dgs-maml")]
+    result = comparison.compare(
+        data,
+        out,
+        settings,
+        comparison.by_label(names),
+        Terminal(),
+        seeds=seeds,
+        sweep=dict(map(_sweep, sweep or ())),
+        seconds=seconds,
+        trials=trials,
     )
-    runs.replace_file(out / "comparison.md", tables.markdown(result).encode())
-    runs.replace_file(out / "comparison.tex", tables.latex(result).encode())
-    columns = ("name", "mean", "ci95", "steps", "ms_per_step", "peak_mib", "inner_lr", "inner_steps", "outer_lr")
-    write_csv(out / "comparison.csv", [{key: row[key] for key in columns} for row in result["methods"]])
-    write_csv(out / "differences.csv", result["differences"])
     if as_json:
         return print_json(result)
     print(printable(tables.caption(result)))
@@ -47,23 +48,25 @@ def compare(
     return None
 
 
-def _sweep(text: str) -> list[Settings]:
+def _sweep(text: str) -> tuple[str, Sequence[str]]:
+    from flatshot.experiments.settings import Text
+
     name, _, values = (part.strip() for part in text.partition("="))
-    if not values or name in ("method", "seed"):
-        raise FlatshotError(f"--sweep takes a setting other than method or seed, as in delta=0.01,0.1; not {text!r}")
-    return [Settings.parse(name, value.strip()) for value in values.split(",")]
+    if not values:
+        raise FlatshotError(f"--sweep takes a setting and its values, as in delta=0.01,0.1; not {text!r}")
+    return name, [Text(value.strip()) for value in values.split(",")]
 
 
 @with_settings()
 def tune(
     data: Data,
     settings: Settings,
-    out: Annotated[Path, typer.Option(help="The study's folder. The same command goes on with it.")] = Path("tuning"),
+    out: Annotated[Path, typer.Option(help="The study's folder. The same command resumes it.")] = Path("tuning"),
     trials: Annotated[int, typer.Option(help="Trainings in all, with any that are done.")] = 20,
     as_json: Json = False,
 ) -> None:
-    """Search the rates, α, δ and γ that no option fixes, on validation classes, and write a config for `train`."""
-    from flatshot.experiments.tune import tune
+    """Search the learning rates and other numbers that no option fixes, and write a config for `train`."""
+    from flatshot.experiments.tuning import tune
     from flatshot.training.evaluation import summarise
 
     result = tune(data, out, settings, trials, Terminal())
@@ -76,12 +79,12 @@ def tune(
     return print(printable(f"Train with --config {result['config']}"))
 
 
-@with_settings("device")
+@with_settings(CODE, "device")
 def report(
     folder: Annotated[Path, typer.Argument(help="A run or a comparison.")], settings: Settings, as_json: Json = False
 ) -> None:
     """Write FOLDER/report.html: results, curves and diagnostics on one page that works offline."""
     from flatshot.report import write_report
 
-    page = str(write_report(folder, settings.device, Terminal()))
+    page = str(write_report(folder, settings, Terminal()))
     return print_json({"report": page}) if as_json else print(printable(page))

@@ -1,11 +1,13 @@
 """`methods` and `datasets`."""
 
-from flatshot.cli.options import Json
+from flatshot.cli.options import Json, with_settings
 from flatshot.cli.output import print_rows
+from flatshot.experiments.config import Settings
 
 
-def methods(as_json: Json = False) -> None:
-    """List the methods and their papers."""
+@with_settings("imports")
+def methods(settings: Settings, as_json: Json = False) -> None:
+    """List the methods and their papers, with those that your modules register."""
     from flatshot.methods import METHODS
 
     rows = [{"name": name, "summary": each.summary, "paper": each.paper} for name, each in METHODS.items()]

@@ -1,6 +1,5 @@
 """Options that commands share."""
 
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -9,33 +8,33 @@ from typing import Annotated, Any
 
 import typer
 
-from flatshot.core.errors import FlatshotError
-from flatshot.experiments.settings import Settings
+from flatshot.experiments.config import SETTINGS, Section, Setting, Trait, only
 
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON value.")]
-Config = Annotated[Path | None, typer.Option(help="A TOML file of these options, or a run's run.json. Options win.")]
 Data = Annotated[str, typer.Argument(help="A name from `flatshot datasets`, a folder of class folders, or a table.")]
 Command = Callable[..., None]
 
+_Config = Annotated[Path | None, typer.Option(help="A TOML file of these options, or a run's run.json. Options win.")]
+_Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any setting, those of your own parts too. It may be repeated."),
+]
 
-def with_settings(*names: str) -> Callable[[Command], Command]:
-    """Fill a command's `settings` argument from an option for each named setting, or for all and `--config`."""
-    fields = [field for field in dataclasses.fields(Settings) if not names or field.name in names]
-    options: dict[str, Any] = {} if names else {"config": Config}
-    for field in fields:
-        option = typer.Option(help=field.metadata["help"], rich_help_panel=field.metadata["group"])
-        kind = str | None if field.name == "delta" else field.type  # It may be "auto".
-        options[field.name] = Annotated[kind, option]
+
+def with_settings(*kinds: Section | Trait | str, takes_set: bool = False) -> Callable[[Command], Command]:
+    """Fill a command's `settings` from the options of these kinds, or from all, `--config` and `--set`."""
+    declared = only(SETTINGS, *kinds) if kinds else SETTINGS
+    options = ({} if kinds else {"config": _Config}) | ({"assigned": _Set} if takes_set or not kinds else {})
+    options |= {name: _option(setting) for name, setting in declared.items()}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def run(config: Path | None = None, **arguments: Any) -> None:
-            settings = Settings(**{field.name: arguments.pop(field.name) for field in fields})
-            if isinstance(settings.delta, str):
-                settings |= Settings.parse("delta", settings.delta)
-            if config:
-                settings = _over(config, settings)
-            command(settings=settings, **arguments)
+        def run(config: Path | None = None, assigned: list[str] | None = None, **arguments: Any) -> None:
+            from flatshot.experiments.settings import Text, assignments, gather
+
+            given = {name: arguments.pop(name) for name in declared}
+            given = {name: Text(value) if isinstance(value, str) else value for name, value in given.items()}
+            command(settings=gather(given | assignments(assigned or ()), config), **arguments)
 
         own = [each for each in inspect.signature(command).parameters.values() if each.name != "settings"]
         keyword = inspect.Parameter.KEYWORD_ONLY
@@ -47,8 +46,10 @@ def with_settings(*names: str) -> Callable[[Command], Command]:
     return decorate
 
 
-def _over(config: Path, options: Settings) -> Settings:
-    filed = Settings.read(config)
-    if config.name == "run.json" and options.method not in (None, filed.method):
-        raise FlatshotError(f"{config} holds every rate that {filed.method} used, which need not suit {options.method}")
-    return filed | options
+def _option(setting: Setting) -> Any:
+    """Typer reads plain numbers and flags. Anything else arrives as text, and `gather` reads it."""
+    if setting.name == "imports":
+        option = typer.Option("--import", metavar="MODULE", help=setting.help, rich_help_panel=setting.section)
+        return Annotated[list[str] | None, option]
+    kind: Any = next((each for each in (int, float, bool) if setting.annotation in (each, each | None)), str)
+    return Annotated[kind | None, typer.Option(help=setting.help, rich_help_panel=setting.section)]

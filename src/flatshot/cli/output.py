@@ -1,7 +1,5 @@
 """Results go to stdout, and progress to stderr."""
 
-import csv
-import io
 import json
 import re
 import sys
@@ -10,7 +8,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -64,26 +61,6 @@ def print_rows(rows: Sequence[Mapping[str, Any]], *, as_json: bool) -> None:
             *(printable(f"{value:.6g}" if isinstance(value, float) else str(value)) for value in row.values())
         )
     return console().print(table)
-
-
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """Each of a row's `probabilities` gets a column. The byte-order mark tells Excel that this is UTF-8."""
-    from flatshot.storage import runs
-
-    def cells(row: Mapping[str, Any]) -> dict[str, Any]:
-        chances = {f"probability of {name}": chance for name, chance in row.get("probabilities", {}).items()}
-        return {key: _as_text(value) for key, value in row.items() if key != "probabilities"} | chances
-
-    flat, text = list(map(cells, rows)), io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in flat for key in row)))
-    writer.writeheader()
-    writer.writerows(flat)
-    runs.replace_file(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
-
-
-def _as_text(value: Any) -> Any:
-    """A leading apostrophe stops a spreadsheet from running text as a formula. A negative number needs none."""
-    return f"'{value}" if isinstance(value, str) and re.match(r"\s*(?!-[\d.]+\Z)[=+@-]|[\t\r]", value) else value
 
 
 class Terminal(Observer):

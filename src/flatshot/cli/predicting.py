@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from flatshot.cli.options import Json
-from flatshot.cli.output import Terminal, print_json, print_rows, write_csv
+from flatshot.cli.options import Json, with_settings
+from flatshot.cli.output import Terminal, print_json, print_rows
+from flatshot.experiments.config import CODE, Settings
 
 Run = Annotated[Path, typer.Argument(help="A run's folder, or a saved predictor's.")]
 Support = Annotated[
@@ -14,17 +15,19 @@ Support = Annotated[
 ]
 
 
+@with_settings(CODE, "device")
 def predict(
     run: Run,
+    settings: Settings,
     inputs: Annotated[list[str] | None, typer.Argument(help="Images or folders of them, tables, or texts.")] = None,
     support: Support = None,
     out: Annotated[Path | None, typer.Option(help="Write a new CSV file, with every class's probability.")] = None,
     save: Annotated[Path | None, typer.Option(help="Keep the adapted predictor in this new folder.")] = None,
-    device: Annotated[str | None, typer.Option(help="Default: a GPU if there is one.")] = None,
     as_json: Json = False,
 ) -> None:
     """Adapt a run to your examples, and give each input's class or value."""
     from flatshot.experiments.predict import GroupPredictors
+    from flatshot.experiments.tables import write_csv
     from flatshot.storage import runs
 
     if not inputs and (out or not save):
@@ -33,12 +36,12 @@ def predict(
         runs.require_new(out)
     if save:
         runs.require_unused(save)
-    answerer = GroupPredictors(run, support, device)
-    rows = answerer.rows(inputs or [])
+    predictors = GroupPredictors(run, support, settings)
+    rows = predictors.rows(inputs or [])
     if blank := sum(row["prediction"] is None for row in rows):
         Terminal().say(f"blank texts, which get no prediction: {blank:,}")
     if save:
-        answerer.predictor().save(save)
+        predictors.predictor().save(save)
         Terminal().say(f"saved the predictor in {save}")
     if out:
         write_csv(out, rows)
@@ -50,8 +53,10 @@ def predict(
         print_rows(shown, as_json=False)
 
 
+@with_settings(CODE)
 def export(
     run: Run,
+    settings: Settings,
     out: Annotated[Path, typer.Option(help="The new .onnx file.")],
     support: Support = None,
     as_json: Json = False,
@@ -59,7 +64,7 @@ def export(
     """Write an adapted predictor as ONNX."""
     from flatshot.experiments.predict import GroupPredictors
 
-    about = GroupPredictors(run, support, "cpu").predictor().export(out)
+    about = GroupPredictors(run, support, settings | {"device": "cpu"}).predictor().export(out)
     if as_json:
         print_json({"file": str(out)} | about)
     else:

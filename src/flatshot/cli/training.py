@@ -6,30 +6,31 @@ from typing import Annotated, Any
 import typer
 
 from flatshot.cli.options import Data, Json, with_settings
-from flatshot.cli.output import Terminal, print_json, printable, write_csv
-from flatshot.experiments.settings import Settings
+from flatshot.cli.output import Terminal, print_json, printable
+from flatshot.experiments.config import CODE, EVALUATE, Settings
 
 
 @with_settings()
 def train(
     data: Data,
-    out: Annotated[Path, typer.Option(help="The run's folder. The same command goes on with a run that was stopped.")],
+    out: Annotated[Path, typer.Option(help="The run's folder. The same command resumes a run that was stopped.")],
     settings: Settings,
     as_json: Json = False,
 ) -> None:
     """Meta-train, keep the weights that validate best, and test them. Defaults suit the data set and the method."""
     from flatshot.core import ranks
+    from flatshot.experiments.observer import Observer
     from flatshot.experiments.setup import choose_device
     from flatshot.experiments.train import train
 
-    with ranks.joined(choose_device(settings.device)):
+    with ranks.joined(choose_device(settings.get("device"))):
         if ranks.own() == 0:
             _show(train(data, out, settings, Terminal()), as_json)
         else:
-            train(data, out, settings)
+            train(data, out, settings, Observer())
 
 
-@with_settings("ways", "shots", "queries", "inner_steps", "norm", "seed", "episodes", "predict_with", "device")
+@with_settings(EVALUATE, CODE, takes_set=True)
 def evaluate(
     run: Annotated[Path, typer.Argument(help="A run's folder.")],
     settings: Settings,
@@ -42,11 +43,12 @@ def evaluate(
 ) -> None:
     """Test a run. What is not given is the run's own."""
     from flatshot.experiments.evaluate import evaluate
+    from flatshot.experiments.tables import write_csv
     from flatshot.storage import runs
 
     if listing:
         runs.require_new(listing)
-    result = evaluate(run, settings, source=data, split=split, observer=Terminal(), list_queries=bool(listing))
+    result = evaluate(run, settings, Terminal(), source=data, split=split, list_queries=bool(listing))
     if listing:
         write_csv(listing, result.pop("queries"))
     _show(result, as_json)

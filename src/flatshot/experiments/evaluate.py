@@ -6,41 +6,57 @@ from typing import Any
 from flatshot.core.errors import FlatshotError, require_known
 from flatshot.datasets import Tasks
 from flatshot.engine.state import live_norms
+from flatshot.experiments.config import CODE, DATA, EVALUATE, METHOD, Settings, only, without
 from flatshot.experiments.listing import Listing
 from flatshot.experiments.observer import Observer
+from flatshot.experiments.opening import open_run, recorded_config
 from flatshot.experiments.run_tasks import tasks_for
-from flatshot.experiments.settings import DATA, Settings
-from flatshot.experiments.setup import choose_device, origin_of
+from flatshot.experiments.setup import make_method, origin_of
 from flatshot.storage import runs
 from flatshot.training.evaluation import Evaluation
-from flatshot.training.loading import load
+from flatshot.training.learner import Learner
 
 
 def evaluate(
     folder: Path,
     asked: Settings,
+    observer: Observer,
     *,
     source: str | None = None,
     split: str = "test",
-    observer: Observer | None = None,
     list_queries: bool = False,
 ) -> dict[str, Any]:
     """With nothing asked, this repeats the run's own test. Returns JSON values, with the `queries` if listed."""
     require_known("split", split, ("val", "test"))
-    learner = load(folder, device=choose_device(asked.device))
-    own = Settings.of(runs.read_description(folder).get("settings", {})).pick("episodes", "predict_with")
-    options: dict[str, Any] = {"episodes": 600}
-    options |= own | asked.pick("episodes", "predict_with", "inner_steps", "norm", "seed")
-    observer = observer or Observer()
+    learner, config = open_run(folder, asked), recorded_config(runs.read_description(folder), asked)
+    _change_method(learner, without(asked, EVALUATE, CODE))
     norms = live_norms(learner.network(training=False))
-    if asked.norm == "running" and any(not layer.get_buffer("num_batches_tracked") for layer in norms):
+    if config.norm == "running" and any(not layer.get_buffer("num_batches_tracked") for layer in norms):
         raise FlatshotError(f"{folder} stored no statistics as it trained, and --norm running needs them; leave it out")
-    tasks = tasks_for(learner, split, source, observer, **asked.given(DATA))
-    listing = Listing(tasks, options.get("seed", learner.seed))
-    with observer.stage("evaluating", options["episodes"]) as advance:
-        evaluation = learner.evaluate(tasks, report=advance, inspect=listing.add if list_queries else None, **options)
+    tasks = tasks_for(learner, split, source, observer, **only(asked, DATA))
+    listing = Listing(tasks, seed := asked.get("seed", learner.seed))
+    with observer.stage("evaluating", config.episodes) as advance:
+        evaluation = learner.evaluate(
+            tasks,
+            config.episodes,
+            seed=seed,
+            inner_steps=config.inner_steps,
+            norm=config.norm,
+            predict_with=config.predict_with,
+            report=advance,
+            inspect=listing.add if list_queries else None,
+        )
     about = {"method": learner.method.name, "data": origin_of(tasks).source, "split": split, "run": str(folder)}
     return report_of(evaluation, tasks) | about | ({"queries": listing.rows} if list_queries else {})
+
+
+def _change_method(learner: Learner, changes: Settings) -> None:
+    """Only a number that the method is computed with can change once it is trained."""
+    for name, value in changes.items():
+        if name not in only(changes, METHOD) or isinstance(value, str | list):
+            raise FlatshotError(f"{name} is decided by training, so evaluate cannot change it")
+    if changes:
+        learner.method = make_method(changes | {"method": learner.method})
 
 
 def report_of(evaluation: Evaluation, tasks: Tasks) -> dict[str, Any]:

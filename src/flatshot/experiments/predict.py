@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from flatshot.core.errors import FlatshotError
-from flatshot.experiments.setup import choose_device
+from flatshot.experiments.config import Settings
+from flatshot.experiments.opening import open_predictor, open_run, recorded_config
 from flatshot.prediction import Predictor
 from flatshot.prediction.predictor import reader_of
 from flatshot.prediction.readers import Items
 from flatshot.storage import runs
-from flatshot.training.loading import load, load_predictor
 
 
 class GroupPredictors:
     """Adapts once or, if the examples are a table of several groups, once for each group that is asked about."""
 
-    def __init__(self, folder: Path, support: Path | None, device: str | None = None) -> None:
+    def __init__(self, folder: Path, support: Path | None, asked: Settings) -> None:
         description = runs.read_description(folder)
         self._predictors: dict[str | None, Predictor] = {}
         self._examples: dict[str | None, Items] = {}
@@ -27,13 +27,13 @@ class GroupPredictors:
         if "predictor" in description:
             if support is not None:
                 raise FlatshotError(f"{folder} is already adapted; leave out --support, or give the run it came from")
-            self._predictors[None] = load_predictor(folder, device=choose_device(device))
+            self._predictors[None] = open_predictor(folder, asked)
             self._reader = self._predictors[None].reader
             return
         if support is None:
             raise FlatshotError(f"{folder} is a run, which needs examples to adapt to; give them with --support")
-        learner = load(folder, device=choose_device(device))
-        predict_with = description.get("settings", {}).get("predict_with", "head")
+        learner = open_run(folder, asked)
+        predict_with = recorded_config(description, asked).predict_with
         self._adapt: Callable[[Items], Predictor] = lambda items: learner.adapt(items, predict_with=predict_with)
         self._reader = reader_of(learner)
         examples = self._reader.examples(support)

@@ -10,13 +10,12 @@ from flatshot import datasets
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets import ClassTasks, Origin, Splits, Tasks
 from flatshot.datasets.stores import ConvertedImages
+from flatshot.experiments.config import BACKBONE, CARRIED_OVER, TABLE, only
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.overlap import Overlap, names_in, overlap_of
-from flatshot.experiments.settings import TABLE, Settings
 from flatshot.experiments.setup import origin_of
 from flatshot.training.learner import Learner
 
-_CARRIED_OVER = ("ways", "shots", "backbone", "backbone_blocks", "backbone_size", *Settings.names(TABLE))
 _SMALLEST_EPISODE = {"ways": 2, "shots": 1, "queries": 1, "test_queries": 1}
 
 Options = dict[str, Any]
@@ -60,7 +59,7 @@ def tasks_for(
 def _options(run: Origin, asked: Options, *, reads_files: bool) -> tuple[Options, Options]:
     """For loading the run's own data, and for loading other data."""
     own = {key: value for key, value in run.options.items() if key != "test_queries" or "queries" not in asked}
-    other = {key: own[key] for key in _CARRIED_OVER if key in own}
+    other = only(own, CARRIED_OVER, TABLE, BACKBONE)
     if reads_files and run.inputs["kind"] == "image":
         asked = {"channels": run.inputs["shape"][0], "image_size": run.inputs["shape"][1:]} | asked
     return own | asked, other | asked

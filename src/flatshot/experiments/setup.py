@@ -1,29 +1,25 @@
-"""Turns settings into data and a learner, refusing bad ones before any work starts."""
+"""Makes the method, the data and the model that a configuration describes."""
 
-import csv
+import dataclasses
+import math
 import os
-import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from flatshot import datasets, methods, models
 from flatshot.backbones.tail_model import tail_blueprint
-from flatshot.core import ranks
-from flatshot.core.errors import FlatshotError, NoImprovementWarning, require_count, require_known
-from flatshot.datasets import Augmented, ClassTasks, Origin, Splits, Tasks
-from flatshot.datasets.sources import kind_of
-from flatshot.engine import Engine
-from flatshot.experiments.recipes import recipe
-from flatshot.experiments.settings import METHOD, TABLE, Settings
+from flatshot.core.errors import FlatshotError, require_known
+from flatshot.datasets import ClassTasks, GroupTasks, Origin, Splits, Tasks
+from flatshot.experiments.config import BACKBONE, DATA, METHOD, TABLE, Config, Settings, only, without
+from flatshot.experiments.own_code import OwnModel, showing_where
 from flatshot.methods import SAGM, Method
 from flatshot.models import Blueprint
-from flatshot.training.fitting import Fit, Plan
-from flatshot.training.learner import Learner
-from flatshot.training.pretraining import pretrain
+from flatshot.models.own import build_own
+
+Source = str | os.PathLike[str] | Splits
+"""A benchmark's name, a folder or a file, or data that is already loaded."""
 
 _CONV4S = ("conv4", "more-maml")
 _MODELS = {
@@ -36,134 +32,19 @@ _MODELS = {
     "backbone": ("adapter", "mlp"),
     "token": ("last-blocks",),
 }
-_DATA_OPTIONS = ("ways", "shots", "queries", "split_seed", "image_size", "channels")
-_BACKBONE_OPTIONS = ("backbone", "backbone_blocks", "backbone_size")
-_PLAN = ("steps", "meta_batch", "schedule", "validate_every", "validation_episodes", "average")
-_COLUMN_LISTS = ("features", "drop", "categorical")
-
-
-@dataclass(frozen=True)
-class Experiment:
-    settings: Settings
-    """With the recipe's values filled in."""
-    recipe: Settings
-    data: Splits
-    training: Tasks
-    """`data.train`, with any augmentation."""
-    learner: Learner
-
-    @property
-    def plan(self) -> dict[str, Any]:
-        """The arguments for `fit`."""
-        return self.settings.pick(*_PLAN)
-
-    @property
-    def data_identity(self) -> dict[str, str]:
-        """As `runs.require_same` compares it."""
-        origin = origin_of(self.data.test)
-        return {"source": origin.source, "digest": origin.digest}
-
-    @property
-    def copies(self) -> int:
-        return origin_of(self.data.test).copies
-
-    @property
-    def settings_identity(self) -> dict[str, Any]:
-        """For `runs.require_same` too, in work whose every part loads the backbone afresh."""
-        settings, backbone = self.settings.given(), origin_of(self.data.test).inputs.get("backbone")
-        return settings | ({"backbone": {"name": settings["backbone"], "files": backbone["files"]}} if backbone else {})
-
-    def fit(self, **options: Any) -> None:
-        """Train by the plan. The commands say in their own words if training did not help."""
-        with warnings.catch_warnings(action="ignore", category=NoImprovementWarning):
-            self.learner.fit(self.training, validate=self.data.val, **self.plan | options)
-
-    def pretrain(self, report: Callable[[Fit], None] | None = None, checkpoints: Path | None = None) -> None:
-        if steps := self.settings.pretrain_steps:
-            changes = _changes(self.settings)
-            pretrain(self.learner, self.data.train, steps, augment=changes, checkpoints=checkpoints, report=report)
-
-    def start_from(self, pretrained: "Experiment") -> "Experiment":
-        """Pre-training depends on no setting of the method, so a search does it once."""
-        self.learner.model.load_state_dict(pretrained.learner.model.state_dict())
-        self.learner.seconds_trained = pretrained.learner.seconds_trained
-        return self
-
-
-def defaults_for(source: str, asked: Settings) -> Settings:
-    return recipe(*_recipe_for(source, asked), asked)
-
-
-def set_up(
-    source: str, asked: Settings, earlier_recipe: Settings | None = None, prepared_as: dict[str, Any] | None = None
-) -> Experiment:
-    """A run that is resumed keeps its `earlier_recipe` and reads inputs as before, whichever release resumes it."""
-    defaults = earlier_recipe or defaults_for(source, asked)
-    settings = defaults | asked
-    # Everything that can be checked without the data is, since loading may mean a download.
-    if settings.group and (settings.head or methods.METHODS[str(settings.method)].method.head) != "linear":
-        raise FlatshotError(f"{settings.method} needs every class in every support set, which groups do not give")
-    method, device = make_method(settings), choose_device(settings.device)
-    engine = Engine(**settings.pick("path", "precision", "chunk"), distributed=ranks.count() > 1)
-    Plan(**settings.pick(*_PLAN))
-    require_count("episodes", settings.episodes)
-    require_count("seed", settings.seed, minimum=0)
-    require_count("pretrain_steps", settings.pretrain_steps or 0, minimum=0)
-    method.require_predictor(settings.predict_with or "head")
-
-    options = settings.pick(*_DATA_OPTIONS, *_BACKBONE_OPTIONS) | settings.given(TABLE)
-    options |= {
-        key: next(csv.reader([names], skipinitialspace=True)) for key, names in settings.pick(*_COLUMN_LISTS).items()
-    }
-    data = datasets.load(source, device=device, prepared_as=prepared_as, **options)
-    if data.train.ways is None and method.head != "linear":
-        raise FlatshotError(f"{method.name} compares classes, and {source} has values to predict")
-    if isinstance(data.train, ClassTasks):
-        train = _sized_for_training(data.train, settings, asked, method)
-        settings = replace(settings, train_shots=train.shots, train_queries=train.queries)
-        settings = replace(settings, train_ways=settings.train_ways and train.ways)
-        data = replace(data, train=train)
-    elif asked.pick("train_ways", "train_shots", "train_queries") or asked.pretrain_steps:
-        raise FlatshotError("train_ways, train_shots, train_queries and pretrain_steps are for tasks that are classes")
-    training = Augmented(data.train, changes) if (changes := _changes(settings)) else data.train
-    if data.train.unit is not None and asked.model is None:
-        settings = replace(settings, model="anchored-mlp")
-    if settings.model not in _CONV4S:
-        settings = replace(settings, radius=asked.radius)
-    model = models.build(_blueprint(settings, data.test), settings.seed or 0).to(device)
-    learner = Learner(model, method, engine=engine, **settings.pick("norm", "seed", "outer_lr"))
-    return Experiment(settings, defaults, data, training, learner)
-
-
-def _changes(settings: Settings) -> list[str]:
-    return [] if settings.augment in (None, "none") else [name.strip() for name in settings.augment.split(",")]
-
-
-def _recipe_for(source: str, asked: Settings) -> tuple[str, str]:
-    """The file of defaults, and the table in it."""
-    kind = kind_of(source)
-    if (asked.backbone or asked.text) and not asked.group:
-        return "features", "last-blocks" if asked.backbone_blocks else "backbone" if asked.backbone else "text"
-    if kind == "table":
-        return "table", "groups" if asked.group else "classes"
-    return (datasets.BENCHMARKS[source].kind, source) if kind == "benchmark" else ("image", "folder")
-
-
-def seeded(source: str, settings: Settings, count: int) -> list[Settings]:
-    """One for each seed. A graph has so few classes that their draw decides the score, so each seed draws its own."""
-    benchmark, first = datasets.BENCHMARKS.get(source), settings.seed or 0
-    redraw = benchmark is not None and benchmark.kind == "node" and settings.split_seed is None
-    return [
-        replace(settings, seed=seed, split_seed=seed if redraw else settings.split_seed)
-        for seed in range(first, first + count)
-    ]
 
 
 def make_method(settings: Settings) -> Method:
-    chosen = settings.given(METHOD)
-    if settings.delta == "auto":
-        chosen["delta"] = SAGM.delta  # Until a value has been chosen.
-    return methods.method(chosen.pop("method"), **chosen)
+    """From the `method`, which is a name or a `Method`, and any settings of a method's."""
+    changes = only(settings, METHOD)
+    if changes.get("delta") == "auto":
+        changes["delta"] = SAGM.delta  # Until a value has been chosen.
+    if isinstance(chosen := changes.pop("method"), str):
+        return methods.method(chosen, **changes)
+    fields = {field.name: getattr(chosen, field.name) for field in dataclasses.fields(chosen)}
+    name = fields.pop("name")
+    made = methods.method(name if name in methods.METHODS else "maml", **fields | changes)
+    return dataclasses.replace(made, name=name)
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -178,46 +59,90 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def origin_of(tasks: Tasks) -> Origin:
-    assert tasks.origin is not None, "whatever `datasets.load` returns has one"
+    if tasks.origin is None:
+        raise FlatshotError("the data must come from flatshot.datasets, as from `load` or `from_arrays`")
     return tasks.origin
 
 
-def _sized_for_training(train: ClassTasks, settings: Settings, asked: Settings, method: Method) -> ClassTasks:
+def load_data(source: Source, config: Config, prepared_as: dict[str, Any] | None) -> Splits:
+    options = config.arguments(DATA, TABLE, BACKBONE)
+    if not isinstance(source, Splits):
+        return datasets.load(source, device=choose_device(config.device), prepared_as=prepared_as, **options)
+    if options:
+        raise FlatshotError(f"{min(options)} is for loading data, and this is loaded; give it to what made the data")
+    return source
+
+
+def suited_to(data: Splits, config: Config, method: Method) -> tuple[Splits, Config]:
+    """The data with its training episodes at their size, and the defaults that only the data can settle."""
+    defaults, asked = config.defaults, config.asked
+    if method.needs_classes and isinstance(data.train, GroupTasks):
+        raise FlatshotError(f"{method.name} needs every class in every support set, which groups do not give")
+    if method.needs_classes and data.train.ways is None:
+        raise FlatshotError(f"{method.name} compares classes, and {origin_of(data.train).source} has values to predict")
+    if isinstance(data.train, ClassTasks):
+        train = _sized_for_training(data.train, config, method)
+        data = dataclasses.replace(data, train=train)
+        defaults = defaults | {"train_shots": train.shots, "train_queries": train.queries}
+        defaults |= {"train_ways": train.ways} if config.train_ways else {}
+    elif only(asked, "train_ways", "train_shots", "train_queries") or asked.get("pretrain_steps"):
+        raise FlatshotError("train_ways, train_shots, train_queries and pretrain_steps are for tasks that are classes")
+    if data.train.unit is not None:
+        defaults = defaults | {"model": "anchored-mlp"}
+    if (model := (defaults | asked)["model"]) not in _CONV4S:
+        defaults = without(defaults, "radius")
+    if isinstance(model, OwnModel):
+        defaults = without(defaults, "width")
+    return data, Config(defaults, asked)
+
+
+def _sized_for_training(train: ClassTasks, config: Config, method: Method) -> ClassTasks:
     """A recipe may rearrange an episode's examples, but never needs more of them than the user asked for."""
-    room = train.shots + train.queries
-    shots = asked.train_shots
-    if shots is None:
-        shots = min(settings.train_shots or train.shots, room - 1)
-    queries = asked.train_queries if asked.train_queries is not None else asked.queries
-    if queries is None:
-        queries = max(1, min(settings.train_queries or train.queries, room - shots))
-    ways, takes_any = asked.train_ways, method.head != "linear" and method.co_learner is None
-    if ways is None and takes_any:
-        ways = max(train.ways, min(settings.train_ways or 0, len(train.classes)))
-    if ways not in (None, train.ways) and not takes_any:
+    asked, room = config.asked, train.shots + train.queries
+    shots = asked.get("train_shots", min(config.train_shots or train.shots, room - 1))
+    fitting = max(1, min(config.train_queries or train.queries, room - shots))
+    queries = asked["train_queries"] if "train_queries" in asked else asked.get("queries", fitting)
+    takes_any = method.needs_classes and method.co_learner is None
+    most = max(train.ways, min(config.train_ways or 0, len(train.classes)))
+    ways = asked.get("train_ways", most if takes_any else train.ways)
+    if ways != train.ways and not takes_any:
         raise FlatshotError(f"train_ways must be {train.ways} here: a linear head or a co-learner has fixed outputs")
     return train.resized(shots, queries, ways)
 
 
-def _blueprint(settings: Settings, tasks: Tasks) -> Blueprint:
-    inputs, name = origin_of(tasks).inputs, str(settings.model)
+def make_model(config: Config, tasks: Tasks) -> nn.Module:
+    """A fresh one for these tasks, whose weights depend only on the seed."""
+    inputs, model = origin_of(tasks).inputs, config.model
     backbone = inputs.get("backbone")
     kind = inputs["kind"] if backbone is None else "token" if backbone["blocks"] else "backbone"
-    if tasks.unit is not None:
-        kind = "anchored"
+    kind = "anchored" if tasks.unit is not None else kind
+    shape, outputs = (backbone or inputs)["shape"], tasks.ways or inputs.get("outputs", 1)
+    name = model.name if isinstance(model, OwnModel) else model
+    if config.radius and name not in _CONV4S:
+        raise FlatshotError(f"radius is a setting of conv4, and this is {name}")
+    options: dict[str, Any] = {} if config.width is None else {"width": config.width}
+    options |= {"radius": config.radius} if config.radius else {}
+    image = {"channels": shape[0], "size": shape[1:]} if kind == "image" else {}
+
+    if isinstance(model, OwnModel):
+        if kind == "token":
+            raise FlatshotError(f"{name} can read a backbone's features but not hold its blocks; leave those out")
+        sizes = {"inputs": math.prod(shape), "outputs": outputs, "shape": shape, **image, "ways": tasks.ways}
+        return make_own_model(model, sizes | options | {"anchored": kind == "anchored"}, config.seed)
     require_known("model", name, sorted({name for names in _MODELS.values() for name in names}))
-    if name not in _MODELS[kind]:
-        raise FlatshotError(f"{name} cannot read {kind} inputs; use {' or '.join(_MODELS[kind])}")
-    options: dict[str, Any] = settings.pick("width")
-    if settings.radius:
-        if name not in _CONV4S:
-            raise FlatshotError(f"radius is a setting of conv4, and this is {name}")
-        options["radius"] = settings.radius
-    (first, *rest), outputs = (backbone or inputs)["shape"], tasks.ways or inputs.get("outputs", 1)
+    if name not in _MODELS.get(kind, ()):
+        raise FlatshotError(f"{name} cannot read {kind} inputs; use {' or '.join(_MODELS.get(kind, ['your own']))}")
     if backbone and backbone["blocks"]:
-        return tail_blueprint(backbone, outputs=outputs, **options)
-    if kind != "image":
-        return Blueprint(name.replace("-", "_"), {"inputs": first, "outputs": outputs, **options})
-    if name == "more-maml":
-        name, options["extra_blocks"] = "conv4", 3
-    return Blueprint(name, {"channels": first, "size": rest, "ways": tasks.ways, **options})
+        blueprint = tail_blueprint(backbone, outputs=outputs, **options)
+    elif name == "more-maml":
+        blueprint = Blueprint("conv4", {**image, "ways": tasks.ways, **options, "extra_blocks": 3})
+    elif image:
+        blueprint = Blueprint(name, {**image, "ways": tasks.ways, **options})
+    else:
+        blueprint = Blueprint(name.replace("-", "_"), {"inputs": shape[0], "outputs": outputs, **options})
+    return models.build(blueprint, config.seed)
+
+
+def make_own_model(model: OwnModel, sizes: dict[str, Any], seed: int) -> nn.Module:
+    with showing_where(f"{model.name} failed"):
+        return build_own(model.function, Blueprint(model.name, sizes), seed)

@@ -1,9 +1,8 @@
-"""Train, choose a checkpoint on the validation classes, test it, and write the run. Or go on with one."""
+"""Train, choose a checkpoint on the validation classes, test it, and write the run. Or resume one."""
 
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,69 +10,92 @@ from typing import Any
 from flatshot import datasets
 from flatshot.backbones.recorded import as_named, reopen
 from flatshot.core import ranks
-from flatshot.core.errors import FlatshotError
+from flatshot.core.errors import DivergedError, FlatshotError
 from flatshot.core.extras import need
+from flatshot.datasets import Splits
 from flatshot.experiments.baselines import baselines
-from flatshot.experiments.delta import choose_delta
+from flatshot.experiments.config import MAY_CHANGE, Config, Settings, only, without
 from flatshot.experiments.evaluate import report_of
+from flatshot.experiments.experiment import Experiment
+from flatshot.experiments.identity import copies_in, data_identity
 from flatshot.experiments.observer import Observer
-from flatshot.experiments.settings import Settings
-from flatshot.experiments.setup import Experiment, origin_of, set_up
+from flatshot.experiments.own_code import require_passed
+from flatshot.experiments.recipes import resolve
+from flatshot.experiments.settings import checked, modules_of
+from flatshot.experiments.setup import Source, origin_of
 from flatshot.storage import migrations, runs
 from flatshot.storage.checkpoints import read_latest
 from flatshot.storage.runs import BEGUN, CHECKPOINTS
 from flatshot.training.evaluation import Evaluation
 from flatshot.training.fitting import Fit
 
-# These change how a run is computed or watched, and not what it is.
-_MAY_CHANGE = ("device", "chunk", "tensorboard")
 _PRETRAINING = "pretraining"
 
 
-def train(source: str, folder: Path, asked: Settings, observer: Observer | None = None) -> dict[str, Any]:
+def train(source: Source, folder: Path, asked: Settings, observer: Observer) -> dict[str, Any]:
     """Returns the result as JSON values. The run's description holds it too."""
-    observer = observer or Observer()
-    experiment = set_up(source, asked, ranks.from_first(lambda: _earlier_recipe(folder, asked)))
-    identity = experiment.data_identity
+    experiment = Experiment.of(source, _config_for(source, folder, asked))
+    identity = data_identity(experiment)
     with ExitStack() as stack:
-        begun = ranks.from_first(lambda: _open(folder, experiment, asked, stack))
+        begun = ranks.from_first(lambda: _open(folder, experiment, stack))
         if "result" in begun:
             where = {"data": identity["source"], "run": str(folder)}
-            return {**begun["result"], **where, "resumed_from": experiment.settings.steps}
-        prepared_as = ranks.from_first(partial(_earlier_inputs, folder, experiment))
-        if prepared_as is not None:
-            experiment = set_up(source, asked, experiment.recipe, prepared_as)
+            return {**begun["result"], **where, "resumed_from": experiment.config.steps}
+        if (prepared_as := ranks.from_first(partial(_earlier_inputs, folder, experiment))) is not None:
+            experiment = Experiment.of(source, experiment.config, prepared_as)
         for note in experiment.data.notes:
             observer.say(note)
         ranks.from_first(partial(runs.write_json, folder / BEGUN, begun))
-        if steps := experiment.settings.pretrain_steps:
+        if steps := experiment.config.pretrain_steps:
             with observer.stage("pre-training", steps) as advance, _advising(observer):
                 experiment.pretrain(lambda fit: advance(fit.step), folder / CHECKPOINTS / _PRETRAINING)
-        if asked.delta == "auto":
-            begun["chosen_delta"] = begun.get("chosen_delta") or choose_delta(source, asked, experiment, observer)
-            chosen = replace(asked, delta=begun["chosen_delta"])
-            experiment = set_up(source, chosen, experiment.recipe, prepared_as).start_from(experiment)
+        if experiment.config.delta == "auto":
+            begun["chosen_delta"] = begun.get("chosen_delta") or experiment.best_delta(observer)
+            experiment = experiment.varied({"delta": begun["chosen_delta"]})
             ranks.from_first(partial(runs.write_json, folder / BEGUN, begun))
 
         resumed_from = _fit(experiment, folder, observer, stack)
         # Only now has a checkpoint of format 1, which has no digest, had its say on the data.
         ranks.from_first(partial(runs.write_json, folder / BEGUN, begun | {"data": identity}))
-        began, test = time.monotonic(), _test(experiment, observer)
-        settings, learner = experiment.settings, experiment.learner
+        config, learner, began = experiment.config, experiment.learner, time.monotonic()
+        with observer.stage("testing", config.episodes) as advance:
+            test = experiment.test(advance)
         seconds = learner.seconds_trained + time.monotonic() - began
         result = {
             **report_of(test, experiment.data.test),
-            **({} if source in datasets.BENCHMARKS else _against_baselines(experiment, test)),
-            "method": settings.method,
+            **_against_baselines(experiment, test),
+            "method": config.method_name,
             "data": identity["source"],
-            "steps": settings.steps,
+            "steps": config.steps,
             "best_step": learner.history[-1].get("best_step") if learner.history else None,
             "device": str(learner.device),
             "seconds": round(seconds, 1),
         }
-        description = {"settings": settings.given(), "result": result} | learner.describe()
+        description = {"settings": config.to_json(), "result": result} | learner.describe()
         ranks.from_first(partial(runs.write, folder, description, learner.meta_model.state_dict(), learner.history))
     return result | {"run": str(folder), "resumed_from": resumed_from}
+
+
+def train_unless_diverging(
+    name: str, source: Source, folder: Path, asked: Settings, observer: Observer
+) -> dict[str, Any]:
+    """One of many trainings, which need not all succeed. The result is empty if it diverged."""
+    observer.say(f"{name}, seed {asked['seed']}")
+    try:
+        result = train(source, folder, asked, observer)
+    except DivergedError as error:
+        observer.say(str(error))
+        return {}
+    if result.get("best_step") == 0:
+        observer.say("no step validated as well as the starting weights, so the score is theirs")
+    return result
+
+
+def for_each_seed(source: Source, asked: Settings, count: int) -> list[Settings]:
+    """A graph has so few classes that their draw decides the score, so there each seed draws its own."""
+    benchmark, first = datasets.BENCHMARKS.get(source) if isinstance(source, str) else None, asked.get("seed", 0)
+    redraws = benchmark is not None and benchmark.kind == "node"
+    return [({"split_seed": seed} if redraws else {}) | asked | {"seed": seed} for seed in range(first, first + count)]
 
 
 @contextmanager
@@ -81,17 +103,18 @@ def _advising(observer: Observer) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, SystemExit):
-        observer.say("stopped; the same command goes on from the last checkpoint")
+        observer.say("stopped; the same command resumes from the last checkpoint")
         raise
 
 
-def _earlier_recipe(folder: Path, asked: Settings) -> Settings | None:
-    """The defaults that the run was begun with, unless another method is asked for now."""
-    if not _has_progress(folder):
-        return None
-    begun = runs.read_json(folder / BEGUN)
-    recipe = Settings.of(begun["recipe"])
-    return recipe if asked.method in (recipe.method, begun.get("named_method", recipe.method)) else None
+def _config_for(source: Source, folder: Path, asked: Settings) -> Config:
+    """A run keeps the defaults that it was begun with, unless another method is asked for now."""
+    begun = ranks.from_first(lambda: runs.read_json(folder / BEGUN) if _has_progress(folder) else {})
+    require_passed(folder, modules_of(only(begun, "imports")), modules_of(asked))
+    config = resolve(source, asked)
+    return (
+        Config(checked(begun["recipe"]), asked) if begun and begun["recipe"]["method"] == config.method_name else config
+    )
 
 
 def _earlier_inputs(folder: Path, experiment: Experiment) -> dict[str, Any] | None:
@@ -110,25 +133,27 @@ def _latest_identity(folder: Path) -> dict[str, Any]:
 
 def _has_progress(folder: Path) -> bool:
     """Without any, nothing can be lost, and a training that failed at once may be tried with other settings."""
-    return (folder / BEGUN).exists() and ((folder / runs.DESCRIPTION).exists() or _has_checkpoint(folder))
+    stages = folder / CHECKPOINTS, folder / CHECKPOINTS / _PRETRAINING
+    return (folder / BEGUN).exists() and ((folder / runs.DESCRIPTION).exists() or any(map(_has_checkpoint, stages)))
 
 
-def _has_checkpoint(folder: Path) -> bool:
-    return any((folder / CHECKPOINTS).rglob("step-*"))
+def _has_checkpoint(checkpoints: Path) -> bool:
+    return any(checkpoints.glob("step-*"))
 
 
-def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStack) -> dict[str, Any]:
+def _open(folder: Path, experiment: Experiment, stack: ExitStack) -> dict[str, Any]:
     """Lock the folder, and return what the run is begun with. If it has already ended, its `result` is there too."""
-    settings = {key: value for key, value in experiment.settings.given().items() if key not in _MAY_CHANGE}
-    now: dict[str, Any] = {"data": experiment.data_identity, "settings": settings}
+    config = experiment.config
+    settings = without(config.to_json(), MAY_CHANGE)
+    now: dict[str, Any] = {"data": data_identity(experiment), "settings": settings}
     if not (folder / BEGUN).exists():
         runs.claim(folder)
     stack.enter_context(runs.locked(folder))
     if not _has_progress(folder):
-        return now | {"recipe": experiment.recipe.given(), "named_method": asked.method}
+        return now | {"recipe": config.defaults, "imports": config.imports}
 
     earlier, is_finished = runs.read_json(folder / BEGUN), (folder / runs.DESCRIPTION).exists()
-    earlier = migrations.allowing_for_copies(earlier, now, experiment.copies)
+    earlier = migrations.allowing_for_copies(earlier, now, copies_in(experiment))
     description = runs.read_description(folder) if is_finished else {}
     before = earlier["settings"] | {"steps": settings["steps"]}
     if settings.get("delta") == earlier.get("chosen_delta", "none was chosen"):
@@ -145,7 +170,7 @@ def _open(folder: Path, experiment: Experiment, asked: Settings, stack: ExitStac
         return {"result": description["result"]}
     if settings["steps"] < earlier["settings"]["steps"]:
         runs.require_same(folder, {"steps": earlier["settings"]["steps"]}, {"steps": settings["steps"]})
-    if not _has_checkpoint(folder) and description["settings"]["steps"]:
+    if is_finished and not _has_checkpoint(folder / CHECKPOINTS) and description["settings"]["steps"]:
         raise FlatshotError(f"{folder} has no checkpoint left to extend it from; choose another folder")
     return earlier | {"settings": earlier["settings"] | {"steps": settings["steps"]}}
 
@@ -165,14 +190,13 @@ def _require_no_sign_of_change(folder: Path, description: dict[str, Any], experi
 
 def _fit(experiment: Experiment, folder: Path, observer: Observer, stack: ExitStack) -> int | None:
     """Returns the step that it resumed from, if it did."""
-    settings, plan = experiment.settings, experiment.plan
-    board = None
-    if settings.tensorboard and ranks.own() == 0:
+    config, board = experiment.config, None
+    if config.tensorboard and ranks.own() == 0:
         need("tensorboard")
         board = stack.enter_context(need("torch.utils.tensorboard").SummaryWriter(folder / "tensorboard"))
-    resumed_from = plan["steps"] or None  # If no step is left to report.
+    resumed_from = config.steps or None  # If no step is left to report.
 
-    with observer.stage(f"training {settings.method}", plan["steps"]) as advance, _advising(observer):
+    with observer.stage(f"training {config.method_name}", config.steps) as advance, _advising(observer):
 
         def report(fit: Fit) -> None:
             nonlocal resumed_from
@@ -186,24 +210,21 @@ def _fit(experiment: Experiment, folder: Path, observer: Observer, stack: ExitSt
                     board.add_scalar("training/squared_gradient", row["squared_gradient"], fit.step)
                     board.add_scalar(f"validation/{fit.validation.metric}", fit.validation.mean, fit.step)
 
-        experiment.fit(checkpoints=folder / CHECKPOINTS, report=report)
+        experiment.meta_train(report, folder / CHECKPOINTS)
     return resumed_from
 
 
 def _against_baselines(experiment: Experiment, test: Evaluation) -> dict[str, Any]:
     data, origin, learner = experiment.data, origin_of(experiment.data.test), experiment.learner
+    is_loaded = isinstance(experiment.source, Splits)
+    if origin.source in datasets.BENCHMARKS or origin.inputs["kind"] in ("node", "array"):
+        return {}  # A benchmark has published baselines, and numbers of nodes or tokens are no features.
     if origin.options.get("backbone_blocks"):
         # The fair comparison is with the whole frozen backbone, and not with the tokens halfway through it.
         frozen: dict[str, Any] = origin.options | {"backbone_blocks": 0}
-        data = datasets.load(origin.source, **frozen, device=learner.device)
+        data = datasets.load(origin.source if is_loaded else experiment.source, **frozen, device=learner.device)
     results = baselines(data, test.episodes, learner.seed)
     return {
         "baselines": {name: report_of(result, data.test) for name, result in results.items()},
         "beaten_by": [name for name, result in results.items() if result.merit >= test.merit],
     }
-
-
-def _test(experiment: Experiment, observer: Observer) -> Evaluation:
-    options = experiment.settings.pick("episodes", "predict_with")
-    with observer.stage("testing", options["episodes"]) as advance:
-        return experiment.learner.evaluate(experiment.data.test, report=advance, **options)

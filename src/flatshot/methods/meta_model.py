@@ -17,7 +17,7 @@ from flatshot.methods.context import Context, is_norm
 from flatshot.methods.graph import GraphReader
 from flatshot.methods.method import Method
 from flatshot.methods.solvers import Reptile
-from flatshot.models import CoLearner, blueprint_of, co_learner_for
+from flatshot.models import CoLearner, co_learner_for, is_built_in
 
 HEAD_ADVICE = "name the layer that gives the model's outputs with head="
 
@@ -42,7 +42,7 @@ class MetaModel(nn.Module):
         check_model(model)
         self.model = model
         self.head_name = _find_head(model, head)
-        self.head_is_confirmed = head is not None or blueprint_of(model) is not None
+        self.head_is_confirmed = head is not None or is_built_in(model)
         """Until the model has run, the head is only its last linear layer."""
         frozen = {id(layer.running_mean) for layer in model.modules() if is_tracking_norm(layer) and not layer.training}
         self.frozen_norms = tuple(name for name, buffer in self.named_buffers() if id(buffer) in frozen)

@@ -1,4 +1,4 @@
-"""Lets a built-in model say how it was made, so that a run can rebuild it without storing code."""
+"""Lets a model say how it was made, so that a run can rebuild it without storing code."""
 
 import functools
 import inspect
@@ -9,14 +9,17 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from flatshot.core.errors import require_known
+from flatshot.core.errors import FlatshotError, require_known
 
 Arguments = ParamSpec("Arguments")
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class Blueprint(NamedTuple):
+    """The function that makes a model, and its arguments as JSON values."""
+
     name: str
+    """That of a built-in model, or `module:function` for the user's own."""
     options: dict[str, Any]
 
 
@@ -40,9 +43,7 @@ def built_in(
         def build_and_label(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Model:
             arguments = inspect.signature(builder).bind(*args, **kwargs)
             arguments.apply_defaults()
-            model = builder(*args, **kwargs)
-            vars(model)["_blueprint"] = Blueprint(builder.__name__, dict(arguments.arguments)), repr(model)
-            return model
+            return labelled(builder(*args, **kwargs), Blueprint(builder.__name__, dict(arguments.arguments)))
 
         _BUILDERS[builder.__name__] = build_and_label
         if co_learner is not None:
@@ -52,8 +53,31 @@ def built_in(
     return register
 
 
+def labelled(model: Model, blueprint: Blueprint) -> Model:
+    """The model, which `blueprint_of` now knows for as long as its layers stay as they are."""
+    vars(model)["_blueprint"] = blueprint, repr(model)
+    return model
+
+
 def build(blueprint: Blueprint, seed: int = 0) -> nn.Module:
-    """A fresh model whose weights depend only on `seed`."""
+    """A fresh built-in model. The blueprint of a user's own is refused, since a run never calls code by itself.
+
+    Args:
+        blueprint: The model's name and arguments.
+        seed: Alone decides the weights.
+
+    Examples:
+        >>> build(Blueprint("mlp", {"inputs": 3, "outputs": 2})).head
+        Linear(in_features=40, out_features=2, bias=True)
+    """
+    if ":" in blueprint.name:
+        module = blueprint.name.partition(":")[0]
+        is_importable = module != "__main__" and "<" not in blueprint.name
+        option = f"--import {module}" if is_importable else "--model MODULE:FUNCTION"
+        raise FlatshotError(
+            f"the run used your own model, {blueprint.name}, and never calls code by itself; add {option}, "
+            "or in Python pass a fresh one as model="
+        )
     require_known("model", blueprint.name, _BUILDERS)
     with seeded(seed):
         return _BUILDERS[blueprint.name](**blueprint.options)
@@ -68,14 +92,14 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 def blueprint_of(model: nn.Module) -> Blueprint | None:
-    """`None` for the user's own model, and for a built-in one whose layers have been changed."""
+    """`None` for a model that the user made directly, and for one whose layers have been changed."""
     blueprint, layers = vars(model).get("_blueprint", (None, None))
     return blueprint if layers == repr(model) else None
 
 
 def is_built_in(model: nn.Module) -> bool:
     """Whether it is one of flatshot's own networks, unchanged, whose last linear layer is known to be its head."""
-    return blueprint_of(model) is not None
+    return (blueprint := blueprint_of(model)) is not None and blueprint.name in _BUILDERS
 
 
 def co_learner_for(model: nn.Module) -> CoLearner | None:

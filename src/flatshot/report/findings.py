@@ -8,13 +8,12 @@ from typing import Any
 from flatshot import analysis, models
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets import ClassTasks
+from flatshot.experiments.config import Settings
+from flatshot.experiments.opening import open_run, own_model, recorded_config
 from flatshot.experiments.run_tasks import tasks_for
-from flatshot.experiments.settings import Settings
-from flatshot.experiments.setup import choose_device
 from flatshot.methods import SAGM
 from flatshot.storage import runs
 from flatshot.training.learner import Learner
-from flatshot.training.loading import load
 
 TASKS = 4
 """The number of validation tasks on which losses and gradients are measured."""
@@ -39,17 +38,19 @@ class Findings:
             self.left_out.append(f"{diagnostic.__name__}: {error}")
 
 
-def examine(name: str, folder: Path, device: str | None) -> Findings:
+def examine(name: str, folder: Path, device: str | None, code: Settings | None = None) -> Findings:
+    """`code` has the settings that name the user's modules and model."""
+    asked = (code or {}) | {"device": device}
     findings = Findings(name, runs.read_description(folder), runs.read_metrics(folder))
-    settings = Settings.of(findings.description.get("settings", {}))
+    config = recorded_config(findings.description, {})
     try:
-        learner = load(folder, device=choose_device(device))
+        learner = open_run(folder, asked)
         validation = tasks_for(learner, "val")
     except FlatshotError as error:
         findings.left_out.append(f"diagnostics: {error}")
         return findings
     learner.history, episodes = findings.history, validation.sample(TASKS, seed=learner.seed)
-    findings.delta = learner.method.outer.settings().get("delta", findings.delta)
+    findings.delta = learner.method.to_json()["outer"].get("delta", findings.delta)
     findings.attempt(analysis.sharpness, learner, episodes, delta=findings.delta)
     if "sharpness" in findings.results:
         # Runs may differ in δ, so this is the gap that compares them.
@@ -60,17 +61,17 @@ def examine(name: str, folder: Path, device: str | None) -> Findings:
     if learner.method.co_learner:
         findings.attempt(analysis.head_agreement, learner, episodes)
     if curvature := findings.results.get("curvature"):
-        findings.attempt(analysis.convergence, learner, curvature.smoothness, settings.outer_lr or 0.0)
+        findings.attempt(analysis.convergence, learner, curvature.smoothness, config.outer_lr or 0.0)
     # Only `train` is known to have started from the seed's weights, which the prior must be centred on.
-    if validation.ways and settings.given():
+    if validation.ways and config.settings:
         training = tasks_for(learner, "train")
-        if isinstance(training, ClassTasks) and settings.train_shots and settings.train_queries:
-            training = training.resized(settings.train_shots, settings.train_queries)
-        findings.attempt(analysis.pac_bayes, learner, _untrained(learner), training)
+        if isinstance(training, ClassTasks) and config.train_shots and config.train_queries:
+            training = training.resized(config.train_shots, config.train_queries)
+        findings.attempt(analysis.pac_bayes, learner, _untrained(learner, findings.description, asked), training)
     return findings
 
 
-def _untrained(learner: Learner) -> Learner:
-    blueprint = models.blueprint_of(learner.model)
-    assert blueprint is not None
-    return Learner(models.build(blueprint, learner.seed), learner.method, seed=learner.seed)
+def _untrained(learner: Learner, description: dict[str, Any], asked: Settings) -> Learner:
+    if (model := own_model(description, asked)) is None:
+        model = models.build(models.Blueprint(**description["model"]), learner.seed)
+    return Learner(model, learner.method, head=description["head"] or None, seed=learner.seed)

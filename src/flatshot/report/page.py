@@ -7,7 +7,8 @@ from typing import Any
 
 from flatshot.core.extras import need
 from flatshot.experiments import tables
-from flatshot.experiments.compare import COMPARISON
+from flatshot.experiments.comparison import COMPARISON
+from flatshot.experiments.config import Settings
 from flatshot.experiments.observer import Observer
 from flatshot.report.findings import TASKS, Findings, examine
 from flatshot.report.plots import plots
@@ -15,14 +16,14 @@ from flatshot.storage import runs
 from flatshot.training.evaluation import summarise
 
 
-def write_report(folder: Path, device: str | None = None, observer: Observer | None = None) -> Path:
+def write_report(folder: Path, asked: Settings, observer: Observer) -> Path:
     """For a comparison, the diagnostics are of each method's first seed."""
     jinja, _ = need("jinja2"), need("matplotlib")
     comparison, chosen = _contents(folder)
     found = []
-    with (observer or Observer()).stage("diagnosing", len(chosen)) as advance:
+    with observer.stage("diagnosing", len(chosen)) as advance:
         for name, run in chosen.items():
-            found.append(examine(name, run, device))
+            found.append(examine(name, run, asked.get("device"), asked))
             advance(len(found))
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page = jinja.Template(template, autoescape=True, trim_blocks=True).render(

@@ -9,28 +9,27 @@ from pathlib import Path
 import torch
 
 from flatshot.experiments import costs
+from flatshot.experiments.config import FIT, SAME_PACE, Config, Settings, only, without
+from flatshot.experiments.experiment import Experiment
+from flatshot.experiments.recipes import pretraining_for, resolve
 from flatshot.experiments.reproduction.definitions import Cell, digest
-from flatshot.experiments.settings import Settings
-from flatshot.experiments.setup import choose_device, defaults_for, set_up
+from flatshot.experiments.setup import choose_device
 from flatshot.storage import runs
 from flatshot.training.fitting import Plan
 
 _SHARE_FOR_EVALUATING, _FEWEST_EPISODES, _SHORT_RUNS_VALIDATIONS = 0.2, 10, 4
-# These change how much work is done, or its answer, but not the time of a step.
-_AMOUNTS = ("steps", "pretrain_steps", "episodes", "validation_episodes", "validate_every")
-_FREE = (*_AMOUNTS, "seed", "predict_with", "alpha", "delta", "inner_lr", "outer_lr", "schedule")
 
 
-def resolved(cell: Cell) -> Settings:
-    return defaults_for(cell.data, cell.settings) | cell.settings
+def resolved(cell: Cell) -> Config:
+    return resolve(cell.data, cell.settings)
 
 
 def steps_of(cell: Cell) -> int:
-    return resolved(cell).steps or 0
+    return resolved(cell).steps
 
 
-def hardware(settings: Settings) -> str:
-    device, threads = choose_device(settings.device), torch.get_num_threads()
+def hardware(config: Config) -> str:
+    device, threads = choose_device(config.device), torch.get_num_threads()
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     processor = torch.cpu.get_capabilities().get("cpu_name", "CPU") if device.type == "cpu" else device.type
@@ -39,12 +38,10 @@ def hardware(settings: Settings) -> str:
 
 def with_steps(cell: Cell, steps: int, asked: Settings) -> Cell:
     """Fewer steps than the cell's own also bring in its `shortened` settings, unless others were `asked` for."""
-    settings = replace(cell.settings, steps=steps)
+    settings = cell.settings | {"steps": steps}
     if steps < steps_of(cell):
-        settings = replace(settings, validate_every=max(1, math.ceil(steps / _SHORT_RUNS_VALIDATIONS)))
-        if cell.settings.pretrain_steps:
-            settings = replace(settings, pretrain_steps=cell.settings.pretrain_steps * steps // steps_of(cell))
-        settings = settings | cell.shortened | replace(asked, steps=None)
+        settings |= {"validate_every": max(1, math.ceil(steps / _SHORT_RUNS_VALIDATIONS))}
+        settings |= pretraining_for(steps, cell.settings, steps_of(cell)) | cell.shortened | without(asked, "steps")
     return replace(cell, settings=settings)
 
 
@@ -70,28 +67,28 @@ class Clock:
         return sum(pace.measuring for pace in self._paces.values())
 
     def pace(self, cell: Cell) -> Pace:
-        settings = resolved(cell)
-        work = {key: value for key, value in settings.given().items() if key not in _FREE}
-        name = digest(cell.data, work, bool(settings.pretrain_steps), hardware(settings))
+        config = resolved(cell)
+        work = without(config.to_json(), SAME_PACE)
+        name = digest(cell.data, work, bool(config.pretrain_steps), hardware(config))
         if not (path := self.folder / f"{name}.json").exists():
-            experiment, began = set_up(cell.data, cell.settings), time.monotonic()
+            experiment, began = Experiment.of(cell.data, config), time.monotonic()
             episode, step = costs.of_an_episode(experiment), costs.of_a_step(experiment)
-            pretraining = costs.of_a_pretraining_step(experiment) if settings.pretrain_steps else 0.0
+            pretraining = costs.of_a_pretraining_step(experiment) if config.pretrain_steps else 0.0
             self.folder.mkdir(parents=True, exist_ok=True)
             runs.write_json(path, {"pace": vars(Pace(step, episode, pretraining, time.monotonic() - began))})
         return self._paces.setdefault(name, Pace(**runs.read_json(path)["pace"]))
 
     def training(self, cell: Cell) -> float:
         """Seconds of one run's steps."""
-        pace, settings = self.pace(cell), resolved(cell)
-        return (settings.steps or 0) * pace.step + (settings.pretrain_steps or 0) * pace.pretraining_step
+        pace, config = self.pace(cell), resolved(cell)
+        return config.steps * pace.step + config.pretrain_steps * pace.pretraining_step
 
     def evaluating(self, cell: Cell) -> float:
         """Seconds of one run's validations and test."""
-        settings = resolved(cell)
-        plan = Plan(**settings.pick("steps", "validate_every", "validation_episodes"))
+        config = resolved(cell)
+        plan = Plan(**config.arguments(FIT))
         validations = 1 + math.ceil(plan.steps / plan.period)  # The first is of the starting weights.
-        episodes = validations * plan.validation_episodes + (settings.episodes or 0)
+        episodes = validations * plan.validation_episodes + config.episodes
         return episodes * self.pace(cell).episode
 
     def total(self, cell: Cell) -> float:
@@ -109,9 +106,9 @@ def fit_into(seconds: float, cells: Sequence[Cell], asked: Settings, clock: Cloc
         if cell.is_timing:
             return cell
         short = with_steps(cell, max(1, int((steps_of(cell) - 1) * min(1, step_share))), asked)
-        counts = resolved(cell).pick("episodes", "validation_episodes")
+        counts = only(resolved(cell).settings, "episodes", "validation_episodes")
         fewer = {key: max(min(count, _FEWEST_EPISODES), int(count * episode_share)) for key, count in counts.items()}
-        return replace(short, settings=short.settings | Settings.of(fewer) | replace(asked, steps=None))
+        return replace(short, settings=short.settings | fewer | without(asked, "steps"))
 
     trained = [cell for cell in cells if not cell.is_timing]
     if sum(map(clock.total, trained)) <= seconds:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from flatshot.core.errors import FlatshotError, require_count, require_known, require_rate
-from flatshot.experiments.settings import Settings
+from flatshot.experiments.config import Settings
+from flatshot.experiments.settings import gather
 
 _HOME = Path(__file__).with_name("tables")
 _ABOUT_A_TABLE = ("title", "note", "cpu_hours", "seeds", "trials", "timing", "pairs", "settings", "columns", "rows")
@@ -125,13 +126,11 @@ def _cell(table: str, book: Mapping[str, Any], protocols: Mapping[str, Any], row
         require_known("protocol", protocol, protocols)
         values = protocols[protocol] | values
     about = {key: values.pop(key) for key in _ABOUT_A_CELL if key in values}
-    shortened, seeds, trials = Settings.of(values.pop("shortened", {})), book.get("seeds", 1), book.get("trials", 0)
+    shortened, seeds, trials = gather(values.pop("shortened", {})), book.get("seeds", 1), book.get("trials", 0)
     require_known("row", about.get("equal_time", row), book["rows"])
     require_rate("seconds", about.get("seconds", 0))
     is_timing = book.get("timing", False)
-    return Cell(
-        table, row, column, about.pop("data"), Settings.of(values), shortened, seeds, trials, is_timing, **about
-    )
+    return Cell(table, row, column, about.pop("data"), gather(values), shortened, seeds, trials, is_timing, **about)
 
 
 def digest(*values: Any) -> str:

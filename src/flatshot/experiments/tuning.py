@@ -1,58 +1,61 @@
-"""Search a method's rates and radii on the validation classes, with Optuna."""
+"""Search a method's learning rates and other numbers on the validation classes, with Optuna."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from flatshot.core.errors import DivergedError, FlatshotError, require_count
 from flatshot.core.extras import need
+from flatshot.experiments.config import SETTINGS, Settings, without
+from flatshot.experiments.experiment import Experiment
+from flatshot.experiments.identity import copies_in, data_identity, settings_identity
 from flatshot.experiments.observer import Observer
-from flatshot.experiments.settings import Settings
-from flatshot.experiments.setup import Experiment, set_up
+from flatshot.experiments.recipes import resolve
+from flatshot.experiments.settings import to_toml
+from flatshot.experiments.setup import Source, make_method
 from flatshot.storage import migrations, runs
 from flatshot.training.fitting import Fit
 
 STUDY, CONFIG = "study.log", "config.toml"
-_RANGES = {"alpha": (0.001, 0.5), "delta": (0.0005, 2.0), "co_learner": (0.05, 2.0)}
 _CHANCES_TO_PRUNE = 5
 
 
-def tune(
-    source: str, folder: Path, asked: Settings, trials: int = 20, observer: Observer | None = None
-) -> dict[str, Any]:
+def tune(source: Source, folder: Path, asked: Settings, trials: int, observer: Observer) -> dict[str, Any]:
     """Bring the study in `folder` up to `trials`, and write the best one's config. Settings in `asked` stay fixed."""
-    optuna, observer = need("optuna"), observer or Observer()
+    optuna = need("optuna")
     require_count("trials", trials)
-    if asked.delta == "auto":
+    if asked.get("delta") == "auto":
         raise FlatshotError("tuning searches δ itself; leave out --delta auto")
-    default = set_up(source, asked)
-    start = {name: value for name, value in _searchable(default).items() if getattr(asked, name) is None and value}
-    if not start:
-        raise FlatshotError("every rate and radius is fixed by an option, so there is nothing to tune")
-    ranges = {name: _RANGES.get(name, (value / 10, value * 5)) for name, value in start.items()}
-    study = _open_study(folder, {"data": default.data_identity, **default.settings_identity}, start, default.copies)
+    default = Experiment.of(source, resolve(source, asked))
+    if not (start := without(_searchable(default), *asked)):
+        raise FlatshotError("every learning rate and radius is fixed by an option, so there is nothing to tune")
+    identity = {"data": data_identity(default), **settings_identity(default)}
+    study = _open_study(folder, identity, start, copies_in(default))
+    often = {"validate_every": default.config.validate_every or max(1, default.config.steps // _CHANCES_TO_PRUNE)}
 
     def objective(trial: Any) -> float:
-        values = {name: trial.suggest_float(name, *bounds, log=True) for name, bounds in ranges.items()}
-        return _try(set_up(source, replace(asked, **values), default.recipe).start_from(default), trial)
+        values = _rounded({name: trial.suggest_float(name, *_range(name, start[name]), log=True) for name in start})
+        try:
+            make_method(default.config.settings | values)
+        except FlatshotError:  # A part may allow less than the range, as a momentum must stay below 1.
+            raise optuna.TrialPruned from None
+        return _try(default.varied(values | often), trial)
 
     default.pretrain()
     states = optuna.trial.TrialState
-    with observer.stage(f"tuning {default.settings.method}", trials) as advance:
+    with observer.stage(f"tuning {default.config.method_name}", trials) as advance:
         while (done := len(study.get_trials(states=(states.COMPLETE, states.PRUNED)))) < trials:
-            # Seeded by the count, so that a study that was stopped goes on as if it had not been.
+            # Seeded by the count, so that a study that was stopped resumes as if it had not been.
             study.sampler = optuna.samplers.TPESampler(n_startup_trials=5, seed=(default.learner.seed + done) % 2**32)
             study.optimize(objective, n_trials=1)
             advance(done + 1)
     if not study.get_trials(states=(states.COMPLETE,)):
         raise FlatshotError("every trial diverged; fix a lower --inner-lr, or set --clip")
 
-    best: dict[str, Any] = {name: float(f"{value:.3g}") for name, value in study.best_params.items()}
-    config = replace(asked, device=None, **best)
-    runs.replace_file(folder / CONFIG, config.to_toml().encode())
+    best = _rounded(study.best_params)
+    runs.replace_file(folder / CONFIG, to_toml(without(asked, "device") | best).encode())
     return {
-        "method": default.settings.method,
+        "method": default.config.method_name,
         "best": best,
         "validation": study.best_trial.user_attrs["validation"],
         "best_step": study.best_trial.user_attrs.get("best_step"),
@@ -62,15 +65,21 @@ def tune(
     }
 
 
-def _searchable(experiment: Experiment) -> dict[str, float | None]:
-    method = experiment.learner.method
-    radii = method.inner.settings() | method.outer.settings()
-    return {
-        "inner_lr": None if method.is_metric else method.inner_lr,
-        "outer_lr": experiment.learner.optimizer.defaults["lr"],
-        "co_learner": method.co_learner,
-        **{name: radii.get(name) for name in ("alpha", "delta")},
-    }
+def _searchable(experiment: Experiment) -> dict[str, float]:
+    """The learning rates come first. The order decides what a seed's trials are."""
+    learner = experiment.learner
+    values = {"inner_lr": 0.0, "outer_lr": learner.optimizer.defaults["lr"]} | learner.method.tunable()
+    return {name: value for name, value in values.items() if value > 0}
+
+
+def _range(name: str, start: float) -> tuple[float, float]:
+    usual = SETTINGS[name].search if name in SETTINGS else None
+    return usual if usual and usual[0] <= start <= usual[1] else (start / 10, start * 5)
+
+
+def _rounded(values: dict[str, float]) -> Settings:
+    """A trial trains with these, so that the config, which people read, repeats it exactly."""
+    return {name: float(f"{value:.3g}") for name, value in values.items()}
 
 
 def _open_study(folder: Path, settings: dict[str, Any], start: dict[str, float], copies: int) -> Any:
@@ -97,9 +106,7 @@ def _open_study(folder: Path, settings: dict[str, Any], start: dict[str, float],
 
 def _try(experiment: Experiment, trial: Any) -> float:
     """The best validation merit of one training, which stops early if it falls behind the median."""
-    pruned, plan = need("optuna").TrialPruned, experiment.plan
-    plan.setdefault("validate_every", max(1, plan["steps"] // _CHANCES_TO_PRUNE))
-    merits = []
+    pruned, merits = need("optuna").TrialPruned, []
 
     def report(fit: Fit) -> None:
         if fit.is_due and fit.validation is not None:
@@ -108,11 +115,11 @@ def _try(experiment: Experiment, trial: Any) -> float:
                 trial.set_user_attr("validation", fit.validation.to_json() if fit.best_step else fit.start_validation)
                 trial.set_user_attr("best_step", fit.best_step)
             trial.report(fit.best_merit, fit.step)
-            if fit.step < fit.plan.steps and trial.should_prune():
+            if fit.step < experiment.config.steps and trial.should_prune():
                 raise pruned
 
     try:
-        experiment.fit(report=report, **plan)
+        experiment.meta_train(report)
     except DivergedError:
         raise pruned from None
     if not merits or not math.isfinite(merits[-1]):
