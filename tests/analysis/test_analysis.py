@@ -70,7 +70,7 @@ def test_the_report_measures_the_gap_at_the_runs_own_delta(tmp_path):
     learner = fs.Learner(fs.models.mlp(width=4), method, engine=fs.Engine("plain"))
     learner.fit(data.train, steps=1)
     learner.save(tmp_path / "run")
-    found, episodes = examine("run", tmp_path / "run", "cpu"), data.val.sample(TASKS, seed=learner.seed)
+    found, episodes = examine("run", tmp_path / "run", {"device": "cpu"}), data.val.sample(TASKS, seed=learner.seed)
     assert found.results["sharpness"] == pytest.approx(analysis.sharpness(learner, episodes, delta=0.003))
     assert found.results["gap_without_delta"] == pytest.approx(analysis.sharpness(learner, episodes).surrogate_gap)
 

@@ -124,6 +124,7 @@ def test_tune_begins_at_a_method_object_resumes_and_writes_a_config_that_repeats
         (lambda: fs.configure("sinusoid", stesp=3), "did you mean 'steps'"),
         (lambda: fs.configure("sinusoid", steps="3"), "steps must be a whole number"),
         (lambda: fs.configure("sinusoid", steps=True), "steps must be a whole number"),
+        (lambda: fs.configure("sinusoid", outer=fs.methods.SAM()), "give the part to flatshot.method"),
         (lambda: fs.configure(arrays(), shots=2), "shots is for loading data"),
         (lambda: fs.configure(arrays((2, 2))), "use your own"),
         (lambda: fs.compare("sinusoid", ["maml", fs.method("maml", clip=1)], out="out"), "give a dict"),

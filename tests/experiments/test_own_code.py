@@ -182,6 +182,14 @@ def test_a_runs_defaults_cannot_name_code_either(run, refused):
     assert "mine" not in sys.modules
 
 
+def test_a_run_cannot_name_what_the_users_module_only_imports(run, refused):
+    run(f"train sinusoid --model mine:plain --out run {QUICK}")
+    record = Path("run/run.json")
+    record.write_text(record.read_text().replace("mine:plain", "mine:nn.Identity"))
+    for command in ("evaluate run", "train sinusoid --config run/run.json --out again"):
+        assert "which mine does not define" in refused(f"{command} --import mine")
+
+
 def test_a_report_diagnoses_an_own_model(run, monkeypatch):
     monkeypatch.setitem(fs.analysis.pac_bayes.__kwdefaults__, "draws", 2)
     run(f"train digits --method maml --model mine:net --out run {QUICK}")

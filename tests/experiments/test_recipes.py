@@ -34,3 +34,18 @@ def test_a_registered_method_keeps_its_own_settings_and_gets_the_data_sets_for_t
 )
 def test_the_built_in_methods_inner_loops_on_a_graph(name, expected):
     assert resolved(name, "cora")[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "replaced", "dropped", "kept"),
+    [
+        ("imaml", {"solver": "unrolled"}, "proximal", {"inner_lr": 0.03}),
+        ("cavia", {"adapts": "head"}, "context_size", {"inner_lr": 50.0}),
+        ("matchingnet", {"head": "prototypes"}, "temperature", {"width": 32}),
+    ],
+)
+def test_a_replaced_part_takes_its_defaults_with_it(name, replaced, dropped, kept):
+    assert dropped in resolve("digits", {"method": name}).settings
+    settings = resolve("digits", {"method": name} | replaced).settings
+    assert dropped not in settings and kept.items() <= settings.items()
+    assert make_method(settings).name == name

@@ -22,10 +22,6 @@ def reopen(record: BackboneRecord) -> Backbone:
     return backbone
 
 
-def as_named(saved: Json, name: str) -> BackboneRecord:  # bridge: callers use `spec.backbone.named(name)`
-    return BackboneRecord.from_json(saved).named(name)
-
-
 def identity(record: BackboneRecord) -> dict[str, Any]:
     """All that decides a backbone's features, wherever its files are."""
     return {key: value for key, value in upgraded(record).to_json().items() if key not in _NOT_IDENTITY}

@@ -44,9 +44,8 @@ def last_blocks(
     return backbone_tail(Backbone(backbone, blocks, kind=kind).record.to_json(), outputs, width=width)
 
 
-def tail_blueprint(record: BackboneRecord | Json, **options: Any) -> Blueprint:  # bridge: Json
+def tail_blueprint(record: BackboneRecord, **options: Any) -> Blueprint:
     """Of the model that reads this backbone's tokens. A run of format 1 keeps the model that it began with."""
-    record = record if isinstance(record, BackboneRecord) else BackboneRecord.from_json(record)  # bridge
     if record.weights:
         return Blueprint("last_blocks", {"backbone": record.name, "blocks": record.blocks, **options})
     return Blueprint("backbone_tail", {"backbone": record.to_json(), **options})

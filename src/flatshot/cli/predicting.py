@@ -15,7 +15,7 @@ Support = Annotated[
 ]
 
 
-@with_settings(CODE, "device")
+@with_settings(CODE, "device", takes_set=True)
 def predict(
     run: Run,
     settings: Settings,
@@ -53,7 +53,7 @@ def predict(
         print_rows(shown, as_json=False)
 
 
-@with_settings(CODE)
+@with_settings(CODE, takes_set=True)
 def export(
     run: Run,
     settings: Settings,

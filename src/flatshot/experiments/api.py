@@ -36,11 +36,16 @@ def configure(
             is. By default the best recipe for the data.
         model: A built-in model's name, or a function that makes a fresh model. It is called with those that it accepts
             of `inputs` (the values in one input), `outputs`, `shape` and `ways`, and for images `channels` and `size`.
+            The model takes `[examples, *shape]` to `[examples, outputs]`.
         config: A TOML file of settings, or a run's `run.json`. The keywords win over it.
         **settings: Any option of `flatshot train`, with underscores, and any setting of your own parts.
 
+    Returns:
+        An experiment whose `config` has the resolved settings, and whose `fit` and `test` do as the command does.
+
     Examples:
-        >>> experiment = configure("sinusoid", "maml", steps=5, episodes=20)
+        >>> import flatshot as fs
+        >>> experiment = fs.configure("sinusoid", "maml", steps=5, episodes=20)
         >>> experiment.config.inner_lr, experiment.config.meta_batch
         (0.01, 25)
         >>> experiment.fit().steps_taken, experiment.test().episodes
@@ -82,8 +87,9 @@ def compare(
 
     Examples:
         >>> from tempfile import TemporaryDirectory
+        >>> import flatshot as fs
         >>> with TemporaryDirectory() as out:
-        ...     result = compare("sinusoid", ["maml", "anil"], out=out, seeds=1, steps=1, episodes=5)
+        ...     result = fs.compare("sinusoid", ["maml", "anil"], out=out, seeds=1, steps=1, episodes=5)
         >>> [row["name"] for row in result["methods"]]
         ['maml', 'anil']
     """
@@ -121,8 +127,9 @@ def tune(
 
     Examples:
         >>> from tempfile import TemporaryDirectory
+        >>> import flatshot as fs
         >>> with TemporaryDirectory() as out:
-        ...     tune("sinusoid", "maml", out=out, trials=1, steps=2, validation_episodes=5)["best"]
+        ...     fs.tune("sinusoid", "maml", out=out, trials=1, steps=2, validation_episodes=5)["best"]
         {'inner_lr': 0.01, 'outer_lr': 0.01}
     """
     return tuning.tune(data, Path(out), _asked(config, method=method, model=model, **settings), trials, Observer())

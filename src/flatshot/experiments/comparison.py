@@ -3,7 +3,6 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ from flatshot.core.errors import FlatshotError, require_count
 from flatshot.core.extras import need
 from flatshot.engine.runtime.memory import MemoryMeter
 from flatshot.experiments import costs, tables
-from flatshot.experiments.config import METHOD, SHARED, Settings, only, to_json, without
+from flatshot.experiments.config import SHARED, Settings, only, to_json, without
 from flatshot.experiments.experiment import Experiment
 from flatshot.experiments.identity import copies_in, data_identity, settings_identity
 from flatshot.experiments.intervals import over_seeds, paired_difference
@@ -19,7 +18,7 @@ from flatshot.experiments.observer import Observer
 from flatshot.experiments.own_code import OwnModel
 from flatshot.experiments.recipes import resolve
 from flatshot.experiments.settings import gather
-from flatshot.experiments.setup import Source, make_method, origin_of
+from flatshot.experiments.setup import Source, make_method, origin_of, taken_by
 from flatshot.experiments.train import for_each_seed, train_unless_diverging
 from flatshot.experiments.tuning import tune
 from flatshot.methods import Method
@@ -157,19 +156,9 @@ def _arms(methods: Methods, asked: Settings, points: Sequence[Settings]) -> dict
 
 
 def _taken_by(method: str | Method, settings: Settings) -> Settings:
-    """Names of parts are tried first, since they decide which numbers have a use."""
-    taken: Settings = {"method": method}
-    if make_method(taken).co_learner is None:  # Or the weight of another's co-learner would give it one.
+    if make_method({"method": method}).co_learner is None:  # Or the weight of another's co-learner would give it one.
         settings = without(settings, "co_learner")
-    for name, value in sorted(only(settings, METHOD).items(), key=lambda item: not _is_a_name(item[1])):
-        with suppress(FlatshotError):
-            make_method(taken | {name: value})
-            taken[name] = value
-    return taken
-
-
-def _is_a_name(value: Any) -> bool:
-    return isinstance(value, str) and value != "auto"
+    return taken_by({"method": method}, settings)
 
 
 def _rates(experiment: Experiment) -> dict[str, float | None]:

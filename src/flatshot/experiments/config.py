@@ -106,7 +106,8 @@ class Config:
         asked: What the user gave. It may have the settings of the user's own parts too.
 
     Examples:
-        >>> config = Config({"steps": 300, "seed": 0}, {"steps": 50})
+        >>> import flatshot as fs
+        >>> config = fs.Config({"steps": 300, "seed": 0}, {"steps": 50})
         >>> config.steps, config.path, config.to_json()
         (50, 'tuned', {'steps': 50, 'seed': 0})
     """
@@ -134,8 +135,9 @@ class Config:
     clip: float | None = _setting(METHOD, "The largest norm of an inner direction.")
     first_order: bool | None = _setting(METHOD, "Treat inner directions as constants.")
     adapts: str | None = _setting(METHOD, "What adapts: all, head, body, no-norm, context or your own.")
-    rates: str | None = _setting(METHOD, "Inner learning rates: fixed, learned per-weight or per-step, or your own.")
-    head: str | None = _setting(METHOD, "linear, class-means, prototypes, matching or your own.")
+    rates: str | None = _setting(METHOD, "Inner learning rates: fixed, per-weight, per-step, or another part's name.")
+    head: str | None = _setting(METHOD, "linear, class-means, prototypes, matching, or another part's name.")
+    inner_loss: str | None = _setting(METHOD, "What the inner loop descends, if not the task's loss: a part's name.")
     temperature: float | None = _setting(METHOD, "Divides the cosines of a matching head.")
     context_size: int | None = _setting(METHOD, "Entries in CAVIA's context vector.")
     multi_step: int | None = _setting(METHOD, "Outer steps over which MAML++'s loss moves to the last inner step.")

@@ -5,13 +5,12 @@ from typing import Any
 
 from flatshot.core.errors import FlatshotError, require_known
 from flatshot.datasets import Tasks
-from flatshot.engine.state import live_norms
-from flatshot.experiments.config import CODE, DATA, EVALUATE, METHOD, Settings, only, without
+from flatshot.experiments.config import DATA, EVALUATE, Settings, only
 from flatshot.experiments.listing import Listing
 from flatshot.experiments.observer import Observer
 from flatshot.experiments.opening import open_run, recorded_config
 from flatshot.experiments.run_tasks import tasks_for
-from flatshot.experiments.setup import make_method, origin_of
+from flatshot.experiments.setup import origin_of
 from flatshot.storage import runs
 from flatshot.training.evaluation import Evaluation
 from flatshot.training.learner import Learner
@@ -28,10 +27,9 @@ def evaluate(
 ) -> dict[str, Any]:
     """With nothing asked, this repeats the run's own test. Returns JSON values, with the `queries` if listed."""
     require_known("split", split, ("val", "test"))
-    learner, config = open_run(folder, asked), recorded_config(runs.read_description(folder), asked)
-    _change_method(learner, without(asked, EVALUATE, CODE))
-    norms = live_norms(learner.network(training=False))
-    if config.norm == "running" and any(not layer.get_buffer("num_batches_tracked") for layer in norms):
+    learner, description = open_run(folder, asked, takes=EVALUATE), runs.read_description(folder)
+    config = recorded_config(description, asked)
+    if config.norm == "running" and _lacks_statistics(learner, description):
         raise FlatshotError(f"{folder} stored no statistics as it trained, and --norm running needs them; leave it out")
     tasks = tasks_for(learner, split, source, observer, **only(asked, DATA))
     listing = Listing(tasks, seed := asked.get("seed", learner.seed))
@@ -40,7 +38,6 @@ def evaluate(
             tasks,
             config.episodes,
             seed=seed,
-            inner_steps=config.inner_steps,
             norm=config.norm,
             predict_with=config.predict_with,
             report=advance,
@@ -50,13 +47,13 @@ def evaluate(
     return report_of(evaluation, tasks) | about | ({"queries": listing.rows} if list_queries else {})
 
 
-def _change_method(learner: Learner, changes: Settings) -> None:
-    """Only a number that the method is computed with can change once it is trained."""
-    for name, value in changes.items():
-        if name not in only(changes, METHOD) or isinstance(value, str | list):
-            raise FlatshotError(f"{name} is decided by training, so evaluate cannot change it")
-    if changes:
-        learner.method = make_method(changes | {"method": learner.method})
+def _lacks_statistics(learner: Learner, description: dict[str, Any]) -> bool:
+    """Whether a norm that training was to keep statistics for has seen no batch."""
+    frozen = {name.rpartition(".")[0] for name in description["frozen_norms"]}
+    return learner.norm != "running" and any(
+        name.endswith(".num_batches_tracked") and name.rpartition(".")[0] not in frozen and not count
+        for name, count in learner.meta_model.named_buffers()
+    )
 
 
 def report_of(evaluation: Evaluation, tasks: Tasks) -> dict[str, Any]:

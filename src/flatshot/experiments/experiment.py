@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from flatshot.core import ranks
 from flatshot.core.errors import FlatshotError, NoImprovementWarning, require_count
+from flatshot.core.inputs import InputSpec
 from flatshot.datasets import Augmented, Splits, Tasks
 from flatshot.engine import Engine
 from flatshot.experiments.config import FIT, Config, Settings
@@ -44,6 +45,13 @@ class Experiment:
         data: The splits, with the training episodes at the size that the settings give.
         training: `data.train`, with any augmentation.
         learner: Untrained until `fit`.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> experiment = fs.configure("sinusoid", "maml", steps=5, episodes=20)
+        >>> learner = experiment.fit()
+        >>> experiment.test().metric
+        'mse'
     """
 
     source: Source
@@ -53,7 +61,7 @@ class Experiment:
     learner: Learner
 
     @classmethod
-    def of(cls, source: Source, config: Config, prepared_as: dict[str, Any] | None = None) -> "Experiment":
+    def of(cls, source: Source, config: Config, prepared_as: InputSpec | None = None) -> "Experiment":
         """A run that is resumed reads its inputs as they were `prepared_as`, whichever release resumes it."""
         # Everything that can be checked without the data is, since loading may mean a download.
         method, _ = make_method(config.settings), _engine(config)
@@ -76,7 +84,11 @@ class Experiment:
         return self.learner.fit(self.training, validate=self.data.val, **self.config.arguments(FIT))
 
     def test(self, report: Callable[[int], None] | None = None) -> Evaluation:
-        """The learner's score on the test episodes. `report` gets the count done so far."""
+        """The learner's score on the test episodes.
+
+        Args:
+            report: Called with the number of episodes done so far.
+        """
         config = self.config
         return self.learner.evaluate(self.data.test, config.episodes, predict_with=config.predict_with, report=report)
 

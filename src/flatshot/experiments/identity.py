@@ -18,8 +18,8 @@ def data_identity(experiment: Experiment) -> dict[str, Any]:
 def settings_identity(experiment: Experiment) -> dict[str, Any]:
     """For work whose every part loads the backbone afresh."""
     settings, name = without(experiment.config.to_json(), "imports"), experiment.config.backbone
-    backbone = origin_of(experiment.data.test).inputs.get("backbone")
-    return settings | ({"backbone": {"name": name, "files": backbone["files"]}} if backbone else {})
+    backbone = origin_of(experiment.data.test).spec.backbone
+    return settings | ({"backbone": {"name": name, "files": backbone.files}} if backbone else {})
 
 
 def copies_in(experiment: Experiment) -> int:

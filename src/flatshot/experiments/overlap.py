@@ -49,7 +49,7 @@ def _namesakes(data: Splits, learned: Collection[str]) -> set[str]:
 
 def _shares_an_image(data: Splits, run: Origin, names: Collection[str]) -> bool:
     """Unlike a row, the same image in a class of the same name is no coincidence."""
-    if run.inputs.get("kind") != "image" or not (pool := data.pool) or not (key_of := pool.key_of):
+    if run.spec.kind != "image" or not (pool := data.pool) or not (key_of := pool.key_of):
         return False
     return any(set(run.marks.get(name, ())).intersection(map(key_of, pool.members[name].tolist())) for name in names)
 

@@ -39,6 +39,15 @@ class OwnModel:
             raise FlatshotError(f"{module} has no function {function!r}; a model of your own is MODULE:FUNCTION")
         return cls(given, found)
 
+    @classmethod
+    def recorded(cls, name: str) -> "OwnModel":
+        """From a run's word, once the user has named the module. What that module only imports is not trusted."""
+        model, module = cls.of(name), name.partition(":")[0]
+        inner = model.function.func if isinstance(model.function, partial) else model.function
+        if not f"{getattr(inner, '__module__', '')}.".startswith(f"{module}."):
+            raise FlatshotError(f"the run names {name}, which {module} does not define; to call it, add --model {name}")
+        return model
+
     def to_json(self) -> str:
         return self.name
 

@@ -32,7 +32,7 @@ class GroupPredictors:
             return
         if support is None:
             raise FlatshotError(f"{folder} is a run, which needs examples to adapt to; give them with --support")
-        learner = open_run(folder, asked)
+        learner = open_run(folder, asked, takes="predict_with")
         predict_with = recorded_config(description, asked).predict_with
         self._adapt: Callable[[Items], Predictor] = lambda items: learner.adapt(items, predict_with=predict_with)
         self._reader = reader_of(learner)
@@ -44,7 +44,7 @@ class GroupPredictors:
         group = group if len(self._examples) > 1 else None
         if group not in self._predictors:
             if group not in self._examples:
-                column = self._reader.inputs["group"]
+                column = self._reader.spec.group_column
                 raise FlatshotError(
                     f"{self._support} has no examples of {column} {group!r}"
                     if group
@@ -65,7 +65,7 @@ class GroupPredictors:
             for group, places in by_group.items():
                 predictor = self.predictor(group and known.get(group, group))
                 answers |= zip(places, _answers(predictor, items.take(places)), strict=True)
-            prefix = f"{source}, " if len(sources) > 1 and self._reader.inputs["kind"] == "table" else ""
+            prefix = f"{source}, " if len(sources) > 1 and self._reader.spec.kind == "table" else ""
             for place, name in enumerate(items.names):
                 group_of = {"group": items.groups[place]} if items.groups else {}
                 rows.append({"input": prefix + name} | group_of | answers[place])

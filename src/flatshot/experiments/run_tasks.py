@@ -8,7 +8,9 @@ from typing import Any
 
 from flatshot import datasets
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import ImageInputs, InputSpec, RowInputs
 from flatshot.datasets import ClassTasks, Origin, Splits, Tasks
+from flatshot.datasets.sources import kind_of
 from flatshot.datasets.stores import ConvertedImages
 from flatshot.experiments.config import BACKBONE, CARRIED_OVER, TABLE, only
 from flatshot.experiments.observer import Observer
@@ -17,6 +19,16 @@ from flatshot.experiments.setup import origin_of
 from flatshot.training.learner import Learner
 
 _SMALLEST_EPISODE = {"ways": 2, "shots": 1, "queries": 1, "test_queries": 1}
+_IN_PYTHON = "give other data of that kind to learner.evaluate, in Python"
+_KINDS = {
+    "image": ("images", "give a folder of class folders, or a benchmark of images"),
+    "table": ("a table's rows", "give a table's file with the same columns"),
+    "text": ("a table's texts", "give a table's file with the same columns"),
+    "node": ("a graph's nodes", _IN_PYTHON),
+    "vector": ("vectors", _IN_PYTHON),
+    "array": ("arrays", _IN_PYTHON),
+}
+"""What each kind of input is called, and where more of it comes from."""
 
 Options = dict[str, Any]
 
@@ -28,16 +40,15 @@ def tasks_for(
     run, is_named = learner.origin, bool(source)
     if not (source := source or (run.source if run else None)):
         raise FlatshotError("this run was not trained on a benchmark, a folder or a file; name its data with --data")
-    if run is None:
+    if run is None or not run.spec.is_known:
         return _split_of(datasets.load(source, **asked, device=learner.device), split)
     benchmark = datasets.BENCHMARKS.get(source)
-    if benchmark and benchmark.kind != run.inputs["kind"] and "backbone" not in run.inputs:
-        raise FlatshotError(f"the run reads {run.inputs['kind']} inputs, and {source} has {benchmark.kind} inputs")
     if not (is_named or benchmark or Path(source).exists()):
         raise FlatshotError(f"the run's data is no longer at {source}; say where it is with --data")
+    _require_same_kind(run.spec, source)
 
     def load(options: Options) -> tuple[Splits, Overlap]:
-        data = datasets.load(source, **options, prepared_as=run.inputs, device=learner.device)
+        data = datasets.load(source, **options, prepared_as=run.spec, device=learner.device)
         return data, overlap_of(data, run, learner.trained_classes)
 
     own, other = _options(run, asked, reads_files=benchmark is None)
@@ -53,15 +64,30 @@ def tasks_for(
     if not benchmark:
         tasks = _regrouped(data, split, overlap, run, own, are_queries_asked="queries" in asked)
         _tell(observer or Observer(), overlap, run)
-    return _as_the_run_reads(tasks, run.inputs, is_benchmark=benchmark is not None)
+    return _as_the_run_reads(tasks, run.spec, is_benchmark=benchmark is not None)
+
+
+def _require_same_kind(spec: InputSpec, source: str) -> None:
+    """Before loading, which would blame one of the run's own options."""
+    match kind_of(source):
+        case "folder":
+            fits, found = isinstance(spec, ImageInputs), "is a folder, which is read as images"
+        case "table":
+            fits, found = isinstance(spec, RowInputs), "is a file, which is read as a table"
+        case _:
+            kind = datasets.BENCHMARKS[source].kind
+            fits, found = kind == spec.kind, f"has {_KINDS[kind][0]}"
+    if not fits:
+        reads, advice = _KINDS[spec.kind]
+        raise FlatshotError(f"the run was trained on {reads}, and {source} {found}; {advice}")
 
 
 def _options(run: Origin, asked: Options, *, reads_files: bool) -> tuple[Options, Options]:
     """For loading the run's own data, and for loading other data."""
     own = {key: value for key, value in run.options.items() if key != "test_queries" or "queries" not in asked}
     other = only(own, CARRIED_OVER, TABLE, BACKBONE)
-    if reads_files and run.inputs["kind"] == "image":
-        asked = {"channels": run.inputs["shape"][0], "image_size": run.inputs["shape"][1:]} | asked
+    if reads_files and isinstance(run.spec, ImageInputs):
+        asked = {"channels": run.spec.shape[0], "image_size": list(run.spec.shape[1:])} | asked
     return own | asked, other | asked
 
 
@@ -121,15 +147,18 @@ def _tell(observer: Observer, overlap: Overlap, run: Origin) -> None:
         observer.say(f"left out what the run was trained on: {min(overlap.trained)!r}, {len(overlap.trained):,} in all")
 
 
-def _as_the_run_reads(tasks: Tasks, inputs: Options, *, is_benchmark: bool) -> Tasks:
-    given = origin_of(tasks).inputs
-    if isinstance(tasks, ClassTasks) and _are_pixels(given) and _are_pixels(inputs):
+def _as_the_run_reads(tasks: Tasks, spec: InputSpec, *, is_benchmark: bool) -> Tasks:
+    given = origin_of(tasks).spec
+    if given.is_regression != spec.is_regression:
+        wanted, found = ("values", "classes") if spec.is_regression else ("classes", "values")
+        raise FlatshotError(f"the run predicts {wanted}, and {origin_of(tasks).source} has {found} to predict")
+    if isinstance(tasks, ClassTasks) and isinstance(spec, ImageInputs) and spec.are_pixels:
         # A benchmark is as its authors meant it. Files are read as the run would read them to predict.
-        invert = inputs["inverted"] and not is_benchmark
-        if invert or given["shape"] != inputs["shape"]:
-            tasks.store = ConvertedImages(tasks.store, inputs["shape"], invert)
-    elif given["shape"] != inputs["shape"]:
-        raise FlatshotError(f"the run reads inputs of {inputs['shape']}, and these are {given['shape']}")
+        invert = spec.inverted and not is_benchmark
+        if invert or given.shape != spec.shape:
+            tasks.store = ConvertedImages(tasks.store, spec.shape, invert)
+    elif given.shape != spec.shape:
+        raise FlatshotError(f"the run reads inputs of shape {list(spec.shape)}, and these have {list(given.shape)}")
     return tasks
 
 
@@ -139,7 +168,3 @@ def _split_of(data: Splits, split: str) -> Tasks:
 
 def _noun(run: Origin) -> str:
     return str(run.options.get("group", "class"))
-
-
-def _are_pixels(inputs: Options) -> bool:
-    return inputs["kind"] == "image" and "backbone" not in inputs

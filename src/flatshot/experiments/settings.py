@@ -17,9 +17,10 @@ from torch import nn
 
 from flatshot import methods
 from flatshot.core.errors import FlatshotError, require_known
-from flatshot.experiments.config import NAMES, SETTINGS, Config, Settings, to_json, without
+from flatshot.experiments.config import METHOD, NAMES, SETTINGS, Config, Settings, only, to_json, without
 from flatshot.experiments.own_code import OwnModel, import_module, require_passed
 from flatshot.methods import Method
+from flatshot.methods.parts import Part
 
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "text", bool: "true or false"}
 
@@ -35,7 +36,8 @@ def gather(given: Mapping[str, Any], file: Path | None = None) -> Settings:
     """
     given = _named(given)
     filed = _read(file) if file else {}
-    if file and file.suffix.lower() == ".json":
+    is_record = file is not None and file.suffix.lower() == ".json"
+    if file and is_record:
         require_passed(file, modules_of(filed | given | {"imports": filed.get("imports")}), modules_of(given))
         if file.name == "run.json" and given.get("method") not in (None, method := filed.get("method")):
             raise FlatshotError(f"{file} holds every rate that {method} used, which need not suit {given['method']}")
@@ -45,14 +47,18 @@ def gather(given: Mapping[str, Any], file: Path | None = None) -> Settings:
     values = filed | given | {"imports": imports or None}
     if isinstance(model := values.get("model"), nn.Module):
         raise FlatshotError("model must be a function that makes the model, since each training needs a fresh one")
-    if callable(model) or (isinstance(model, str) and ":" in model):
-        values["model"] = OwnModel.of(str(model) if isinstance(model, str) else model)
+    if isinstance(model, str) and ":" in model:
+        values["model"] = OwnModel.recorded(model) if is_record and "model" not in given else OwnModel.of(str(model))
+    elif callable(model):
+        values["model"] = OwnModel.of(model)
     return checked(values)
 
 
 def checked(values: Mapping[str, Any]) -> Settings:
     """The settings that have a value, each as its type. This imports nothing, so it may be given a run's record."""
-    types = methods.setting_types() | {name: setting.annotation for name, setting in SETTINGS.items()}
+    declared = {name: setting.annotation for name, setting in SETTINGS.items()}
+    # The parts know the types of their own settings. Only δ has a value that is none of theirs, which is "auto".
+    types = declared | methods.setting_types() | without(declared, METHOD) | only(declared, "delta")
     settings: Settings = {}
     for name, value in _named(values).items():
         require_known("setting", name, types)
@@ -60,6 +66,8 @@ def checked(values: Mapping[str, Any]) -> Settings:
             settings[name] = _method(value)
         elif name == "model" and isinstance(value, OwnModel):
             settings[name] = value
+        elif isinstance(value, Part):
+            raise FlatshotError(f"give {name} by its name, or give the part to flatshot.method and pass on the result")
         elif name in SETTINGS and NAMES in SETTINGS[name].traits:
             settings[name] = _with_commas(name, value)
         else:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from flatshot import datasets, methods, models
 from flatshot.backbones.tail_model import tail_blueprint
 from flatshot.core.errors import FlatshotError, require_known
+from flatshot.core.inputs import InputSpec
 from flatshot.datasets import ClassTasks, GroupTasks, Origin, Splits, Tasks
 from flatshot.experiments.config import BACKBONE, DATA, METHOD, TABLE, Config, Settings, only, without
 from flatshot.experiments.own_code import OwnModel, showing_where
@@ -47,6 +49,21 @@ def make_method(settings: Settings) -> Method:
     return dataclasses.replace(made, name=name)
 
 
+def taken_by(base: Settings, offered: Settings) -> Settings:
+    """Those of the `offered` settings of a method's that the method which `base` describes has a use for."""
+    taken: Settings = {}
+    # Names of parts are tried first, since they decide which numbers have a use.
+    waiting = sorted(only(offered, METHOD).items(), key=lambda item: not isinstance(item[1], str) or item[1] == "auto")
+    with suppress(FlatshotError):  # Some are valid only together, as a metric head and no inner steps.
+        make_method(dict(waiting) | base)
+        return dict(waiting)
+    for name, value in waiting:
+        with suppress(FlatshotError):
+            make_method(taken | {name: value} | base)
+            taken[name] = value
+    return taken
+
+
 def choose_device(name: str | None) -> torch.device:
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -64,7 +81,7 @@ def origin_of(tasks: Tasks) -> Origin:
     return tasks.origin
 
 
-def load_data(source: Source, config: Config, prepared_as: dict[str, Any] | None) -> Splits:
+def load_data(source: Source, config: Config, prepared_as: InputSpec | None) -> Splits:
     options = config.arguments(DATA, TABLE, BACKBONE)
     if not isinstance(source, Splits):
         return datasets.load(source, device=choose_device(config.device), prepared_as=prepared_as, **options)
@@ -112,11 +129,8 @@ def _sized_for_training(train: ClassTasks, config: Config, method: Method) -> Cl
 
 def make_model(config: Config, tasks: Tasks) -> nn.Module:
     """A fresh one for these tasks, whose weights depend only on the seed."""
-    inputs, model = origin_of(tasks).inputs, config.model
-    backbone = inputs.get("backbone")
-    kind = inputs["kind"] if backbone is None else "token" if backbone["blocks"] else "backbone"
-    kind = "anchored" if tasks.unit is not None else kind
-    shape, outputs = (backbone or inputs)["shape"], tasks.ways or inputs.get("outputs", 1)
+    spec, model = origin_of(tasks).spec, config.model
+    kind, shape, outputs = _what_a_model_reads(spec), list(spec.model_shape), tasks.ways or spec.outputs or 1
     name = model.name if isinstance(model, OwnModel) else model
     if config.radius and name not in _CONV4S:
         raise FlatshotError(f"radius is a setting of conv4, and this is {name}")
@@ -132,8 +146,8 @@ def make_model(config: Config, tasks: Tasks) -> nn.Module:
     require_known("model", name, sorted({name for names in _MODELS.values() for name in names}))
     if name not in _MODELS.get(kind, ()):
         raise FlatshotError(f"{name} cannot read {kind} inputs; use {' or '.join(_MODELS.get(kind, ['your own']))}")
-    if backbone and backbone["blocks"]:
-        blueprint = tail_blueprint(backbone, outputs=outputs, **options)
+    if spec.backbone and spec.are_tokens:
+        blueprint = tail_blueprint(spec.backbone, outputs=outputs, **options)
     elif name == "more-maml":
         blueprint = Blueprint("conv4", {**image, "ways": tasks.ways, **options, "extra_blocks": 3})
     elif image:
@@ -141,6 +155,12 @@ def make_model(config: Config, tasks: Tasks) -> nn.Module:
     else:
         blueprint = Blueprint(name.replace("-", "_"), {"inputs": shape[0], "outputs": outputs, **options})
     return models.build(blueprint, config.seed)
+
+
+def _what_a_model_reads(spec: InputSpec) -> str:
+    if spec.is_anchored:
+        return "anchored"
+    return "token" if spec.are_tokens else "backbone" if spec.backbone else spec.kind
 
 
 def make_own_model(model: OwnModel, sizes: dict[str, Any], seed: int) -> nn.Module:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from flatshot import datasets
-from flatshot.backbones.recorded import as_named, reopen
+from flatshot.backbones.recorded import reopen
 from flatshot.core import ranks
 from flatshot.core.errors import DivergedError, FlatshotError
 from flatshot.core.extras import need
+from flatshot.core.inputs import ImageInputs, InputSpec
 from flatshot.datasets import Splits
 from flatshot.experiments.baselines import baselines
 from flatshot.experiments.config import MAY_CHANGE, Config, Settings, only, without
@@ -24,7 +25,7 @@ from flatshot.experiments.recipes import resolve
 from flatshot.experiments.settings import checked, modules_of
 from flatshot.experiments.setup import Source, origin_of
 from flatshot.storage import migrations, runs
-from flatshot.storage.checkpoints import read_latest
+from flatshot.storage.checkpoints import files_in, read_latest
 from flatshot.storage.runs import BEGUN, CHECKPOINTS
 from flatshot.training.evaluation import Evaluation
 from flatshot.training.fitting import Fit
@@ -117,13 +118,14 @@ def _config_for(source: Source, folder: Path, asked: Settings) -> Config:
     )
 
 
-def _earlier_inputs(folder: Path, experiment: Experiment) -> dict[str, Any] | None:
+def _earlier_inputs(folder: Path, experiment: Experiment) -> InputSpec | None:
     """How the run has read its inputs so far, if they would now be read otherwise."""
-    inputs: dict[str, Any] | None = _latest_identity(folder).get("data", {}).get("inputs")
-    now = origin_of(experiment.data.test).inputs
-    if inputs and "white" in now:
-        inputs = migrations.with_full_range(inputs)
-    return None if inputs == now else inputs
+    if not (recorded := _latest_identity(folder).get("data", {}).get("inputs")):
+        return None
+    now = origin_of(experiment.data.test).spec
+    has_16_bits = isinstance(now, ImageInputs) and now.white is not None
+    earlier = InputSpec.from_json(migrations.with_full_range(recorded) if has_16_bits else recorded)
+    return None if earlier.to_json() == now.to_json() else earlier
 
 
 def _latest_identity(folder: Path) -> dict[str, Any]:
@@ -134,11 +136,7 @@ def _latest_identity(folder: Path) -> dict[str, Any]:
 def _has_progress(folder: Path) -> bool:
     """Without any, nothing can be lost, and a training that failed at once may be tried with other settings."""
     stages = folder / CHECKPOINTS, folder / CHECKPOINTS / _PRETRAINING
-    return (folder / BEGUN).exists() and ((folder / runs.DESCRIPTION).exists() or any(map(_has_checkpoint, stages)))
-
-
-def _has_checkpoint(checkpoints: Path) -> bool:
-    return any(checkpoints.glob("step-*"))
+    return (folder / BEGUN).exists() and ((folder / runs.DESCRIPTION).exists() or any(map(files_in, stages)))
 
 
 def _open(folder: Path, experiment: Experiment, stack: ExitStack) -> dict[str, Any]:
@@ -165,12 +163,12 @@ def _open(folder: Path, experiment: Experiment, stack: ExitStack) -> dict[str, A
         _require_no_sign_of_change(folder, description, experiment)
     if is_finished and description["settings"]["steps"] == settings["steps"]:
         runs.read_weights(folder, description)
-        if backbone := description["data"]["inputs"].get("backbone"):
-            reopen(as_named(backbone, settings["backbone"]))  # The result stands only if its files are unchanged.
+        if backbone := InputSpec.from_json(description["data"]["inputs"]).backbone:
+            reopen(backbone.named(settings["backbone"]))  # The result stands only if its files are unchanged.
         return {"result": description["result"]}
     if settings["steps"] < earlier["settings"]["steps"]:
         runs.require_same(folder, {"steps": earlier["settings"]["steps"]}, {"steps": settings["steps"]})
-    if is_finished and not _has_checkpoint(folder / CHECKPOINTS) and description["settings"]["steps"]:
+    if is_finished and not files_in(folder / CHECKPOINTS) and description["settings"]["steps"]:
         raise FlatshotError(f"{folder} has no checkpoint left to extend it from; choose another folder")
     return earlier | {"settings": earlier["settings"] | {"steps": settings["steps"]}}
 
@@ -180,10 +178,9 @@ def _require_no_sign_of_change(folder: Path, description: dict[str, Any], experi
     recorded, tasks = description or _latest_identity(folder), experiment.data.train
     if recorded["trained_classes"] not in ([], sorted(tasks.classes)):  # Names may be read otherwise today.
         origin, device = origin_of(tasks), experiment.learner.device
-        tasks = datasets.load(
-            origin.source, **origin.options, prepared_as=recorded["data"]["inputs"], device=device
-        ).train
-    now = migrations.signs_of_data(origin_of(tasks).inputs, tasks.classes)
+        spec = InputSpec.from_json(recorded["data"]["inputs"])
+        tasks = datasets.load(origin.source, **origin.options, prepared_as=spec, device=device).train
+    now = migrations.signs_of_data(origin_of(tasks).spec.to_json(), tasks.classes)
     earlier = migrations.signs_of_data(recorded["data"]["inputs"], recorded["trained_classes"])
     runs.require_same(folder, now | {name: earlier[name] for name in earlier.keys() & now.keys()}, now)
 
@@ -217,7 +214,7 @@ def _fit(experiment: Experiment, folder: Path, observer: Observer, stack: ExitSt
 def _against_baselines(experiment: Experiment, test: Evaluation) -> dict[str, Any]:
     data, origin, learner = experiment.data, origin_of(experiment.data.test), experiment.learner
     is_loaded = isinstance(experiment.source, Splits)
-    if origin.source in datasets.BENCHMARKS or origin.inputs["kind"] in ("node", "array"):
+    if origin.source in datasets.BENCHMARKS or origin.spec.kind in ("node", "array"):
         return {}  # A benchmark has published baselines, and numbers of nodes or tokens are no features.
     if origin.options.get("backbone_blocks"):
         # The fair comparison is with the whole frozen backbone, and not with the tokens halfway through it.

@@ -6,7 +6,7 @@ from typing import Any
 
 from flatshot.core.errors import DivergedError, FlatshotError, require_count
 from flatshot.core.extras import need
-from flatshot.experiments.config import SETTINGS, Settings, without
+from flatshot.experiments.config import METHOD, SETTINGS, Settings, only, without
 from flatshot.experiments.experiment import Experiment
 from flatshot.experiments.identity import copies_in, data_identity, settings_identity
 from flatshot.experiments.observer import Observer
@@ -68,7 +68,11 @@ def tune(source: Source, folder: Path, asked: Settings, trials: int, observer: O
 def _searchable(experiment: Experiment) -> dict[str, float]:
     """The learning rates come first. The order decides what a seed's trials are."""
     learner = experiment.learner
-    values = {"inner_lr": 0.0, "outer_lr": learner.optimizer.defaults["lr"]} | learner.method.tunable()
+    values = {"inner_lr": 0.0, "outer_lr": learner.optimizer.defaults["lr"]} | only(learner.method.tunable(), METHOD)
+    # A part's setting that is called as one of the model's or the data's is, such as `radius`, needs its role.
+    for name in without(learner.method.tunable(), METHOD):
+        parts = {role: part for role, part in learner.method.to_json().items() if isinstance(part, dict)}
+        values |= {f"{role}_{name}": part[name] for role, part in parts.items() if name in part}
     return {name: value for name, value in values.items() if value > 0}
 
 

@@ -38,9 +38,8 @@ class Findings:
             self.left_out.append(f"{diagnostic.__name__}: {error}")
 
 
-def examine(name: str, folder: Path, device: str | None, code: Settings | None = None) -> Findings:
-    """`code` has the settings that name the user's modules and model."""
-    asked = (code or {}) | {"device": device}
+def examine(name: str, folder: Path, asked: Settings) -> Findings:
+    """`asked` may name a device, and the user's modules and model."""
     findings = Findings(name, runs.read_description(folder), runs.read_metrics(folder))
     config = recorded_config(findings.description, {})
     try:

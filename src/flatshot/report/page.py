@@ -23,7 +23,7 @@ def write_report(folder: Path, asked: Settings, observer: Observer) -> Path:
     found = []
     with observer.stage("diagnosing", len(chosen)) as advance:
         for name, run in chosen.items():
-            found.append(examine(name, run, asked.get("device"), asked))
+            found.append(examine(name, run, asked))
             advance(len(found))
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     page = jinja.Template(template, autoescape=True, trim_blocks=True).render(

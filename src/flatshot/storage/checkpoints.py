@@ -58,7 +58,7 @@ class Checkpoints:
             return None
         runs.require_same(self._folder, migrations.upgraded_identity(saved, self._identity), self._identity)
         if saved["format"] < runs.FORMAT:  # It gains the data's digest even if no step is left to take.
-            self._write(int(_files_in(self._folder)[-1].stem.removeprefix("step-")), saved["state"])
+            self._write(int(files_in(self._folder)[-1].stem.removeprefix("step-")), saved["state"])
         return saved["state"]
 
     def keep(self, step: int, state: Callable[[], Any], *, now: bool = False) -> None:
@@ -76,14 +76,14 @@ class Checkpoints:
         torch.save({"format": runs.FORMAT, "identity": self._identity, "state": state}, payload := io.BytesIO())
         contents = payload.getvalue()
         runs.replace_file(self._folder / f"step-{step:010}.checkpoint", hashlib.sha256(contents).digest() + contents)
-        for old in (*_files_in(self._folder)[:-2], *self._folder.glob(".step-*.partial")):
+        for old in (*files_in(self._folder)[:-2], *self._folder.glob(".step-*.partial")):
             old.unlink()
         self._saved = time.monotonic()
 
 
 def read_latest(folder: Path) -> dict[str, Any] | None:
     """The `format`, `identity` and `state` of the last checkpoint, if there is one."""
-    if not (files := _files_in(folder)):
+    if not (files := files_in(folder)):
         return None
     contents = files[-1].read_bytes()
     if hashlib.sha256(contents[_DIGEST_BYTES:]).digest() != contents[:_DIGEST_BYTES]:
@@ -94,5 +94,6 @@ def read_latest(folder: Path) -> dict[str, Any] | None:
     return saved
 
 
-def _files_in(folder: Path) -> list[Path]:
+def files_in(folder: Path) -> list[Path]:
+    """The checkpoints, from the oldest to the latest."""
     return sorted(folder.glob("step-*.checkpoint"))

@@ -17,7 +17,7 @@ from flatshot.datasets import BENCHMARKS, ClassTasks, Splits
 from flatshot.datasets.sources import kind_of
 from flatshot.experiments.config import METHOD, Config, Settings, only, without
 from flatshot.experiments.settings import checked
-from flatshot.experiments.setup import Source, make_method, origin_of
+from flatshot.experiments.setup import Source, make_method, origin_of, taken_by
 from flatshot.methods import METHODS, Method
 
 _GENERAL = {"method": "dgs-maml", "norm": "support", "seed": 0, "episodes": 600, "validation_episodes": 200}
@@ -49,12 +49,14 @@ def recipe(file: str, data_set: str, asked: Settings) -> Settings:
             general = without(general, "inner_lr")
 
     # An outer learning rate suits one optimiser: the general one Adam, and a method's own that of its usual solver.
-    optimizer = make_method(only(asked, METHOD) | {"method": chosen}).solver.outer_optimizer
+    optimizer = make_method(wanted := only(asked, METHOD) | {"method": chosen}).solver.outer_optimizer
     if optimizer is not torch.optim.Adam:
         general = without(general, "outer_lr")
     if preset and optimizer is not preset.method.solver.outer_optimizer:
         own = without(own, "outer_lr")
     defaults: Settings = general | own | record | {"method": name}
+    if len(wanted) > 1:  # A part that was replaced takes its defaults with it.
+        defaults = without(defaults, METHOD) | taken_by(wanted, defaults)
     if "steps" in asked:
         defaults |= pretraining_for(asked["steps"], defaults, defaults["steps"])
     return checked(defaults)
@@ -69,7 +71,7 @@ def _recipe_for(source: Source, asked: Settings) -> tuple[str, str]:
     """The file of defaults, and the table in it."""
     if isinstance(source, Splits):
         origin = origin_of(source.test)
-        options, name, kind = origin.options, origin.source, origin.inputs["kind"]
+        options, name, kind = origin.options, origin.source, origin.spec.kind
         has_groups = not isinstance(source.test, ClassTasks)
     else:
         options, name, has_groups = asked, str(source), "group" in asked
