@@ -14,6 +14,7 @@ nav:
       - guides/tables.md
   - Using it:
       - command-line.md
+      - configuration.md
       - python.md
       - methods.md
       - data.md
