@@ -76,7 +76,7 @@ class PlainLoop:
     def step(self, episode):
         learner, scale, (support,), (query,) = self.learner, None, episode.support_x, episode.query_x
         if learner.method.scales_features:
-            scale = 1 + 0.01 * learner.assembly.reader.attention(self.dense_features[sample(support)].T)
+            scale = 1 + 0.01 * learner.meta_model.reader.attention(self.dense_features[sample(support)].T)
         weights, pieces = list(learner.model.parameters()), self.cut_out(support)
         for _ in range(learner.method.inner_steps):
             slopes = torch.autograd.grad(self.loss(weights, scale, pieces, episode.support_y[0]), weights)

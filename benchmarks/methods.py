@@ -57,18 +57,18 @@ def grad(loss: Tensor, weights: Weights, **options) -> Weights:
 def task_gradient(method: fs.Method, theta: Weights, x: Tensor, y: Tensor, query_x: Tensor, query_y: Tensor) -> Weights:
     """θ is Conv-4's 18 tensors, and then whatever the method adds."""
     weights, extra = list(theta), theta[18:]
-    if method.head != "linear":
+    if method.head.kind != "linear":
         support = features(weights, x)  # With one shot, these are the class means.
         weights[16:18] = 2 * support, -support.square().sum(1)
-    if method.head == "matching":
+    if method.head.kind == "matching":
         cosines = F.normalize(features(weights, query_x)) @ F.normalize(support).T
         return grad(F.cross_entropy(cosines, query_y), theta)
-    if method.adapts == "context":
+    if method.adapts.kind == "context":
         weights.append(torch.zeros(100, requires_grad=True))
-    fixed_features = features(weights, x) if method.adapts == "head" else None
-    moving = {"head": [16, 17], "body": range(16), "context": [19]}.get(method.adapts, range(18))
+    fixed_features = features(weights, x) if method.adapts.kind == "head" else None
+    moving = {"head": [16, 17], "body": range(16), "context": [19]}.get(method.adapts.kind, range(18))
     moving = [i for i in moving if not (method.step_norms and i < 16 and i % 4 > 1)]
-    moving += range(18, len(theta)) if method.co_mode == "adapts" else []
+    moving += range(18, len(theta)) if method.co_mode.kind == "adapts" else []
 
     def loss(point: Weights, x: Tensor, y: Tensor, *, on_support: bool, own: float = 1, co: float = 1) -> Tensor:
         full = list(weights)
@@ -76,9 +76,9 @@ def task_gradient(method: fs.Method, theta: Weights, x: Tensor, y: Tensor, query
             full[index] = tensor
         if on_support and fixed_features is not None:
             return F.cross_entropy(F.linear(fixed_features, *full[16:18]), y)
-        maps = body(full, x, extra[0] @ full[19] if method.adapts == "context" else None)
+        maps = body(full, x, extra[0] @ full[19] if method.adapts.kind == "context" else None)
         total = F.cross_entropy(F.linear(F.max_pool2d(maps, 2).flatten(1), *full[16:18]), y) if own else 0
-        if co and method.co_learner and (method.co_mode == "adapts" or not on_support):
+        if co and method.co_learner and (method.co_mode.kind == "adapts" or not on_support):
             maps = F.max_pool2d(F.relu(block(F.relu(block(maps, *full[18:22])), *full[22:26])), 2)
             total = total + F.cross_entropy(F.linear(maps.flatten(1), *full[26:28]), y)
         return total
@@ -96,7 +96,7 @@ def task_gradient(method: fs.Method, theta: Weights, x: Tensor, y: Tensor, query
             early_losses.append(loss(point, query_x, query_y, on_support=False))
     if isinstance(method.solver, Reptile):
         return [start - end.detach() for start, end in zip(theta, point, strict=True)]
-    if method.co_mode == "noise":
+    if method.co_mode.kind == "noise":
         own, co = (loss(point, query_x, query_y, on_support=False, own=i, co=1 - i) for i in (1, 0))
         noise = [torch.randn_like(each) * each.std() for each in grad(co, theta, retain_graph=True)]
         return [g + n for g, n in zip(grad(own, theta), noise, strict=True)]
@@ -120,7 +120,7 @@ def plain_step(learner: fs.Learner, episodes: fs.Episodes) -> None:
         rows = [task_gradient(learner.method, theta, *task) for task in tasks]
         return [sum(column) / len(rows) for column in zip(*rows, strict=True)]
 
-    parts = [learner.model, learner.co_learner, learner.assembly.context]
+    parts = [learner.model, learner.co_learner, learner.meta_model.context]
     follow(learner.method.outer, mean_gradient, [each for part in parts if part for each in part.parameters()])
 
 

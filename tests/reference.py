@@ -57,7 +57,7 @@ def direction(rule, recipe, gradient_at, w):
     g = gradient_at(w)
     if rule == "plain":
         return g
-    moved = [name for name in w if name != "rates"]
+    moved = [name for name in w if not name.startswith("parts.rates.")]
     if rule == "asam":
         t = {name: 1 if "bias" in name.split(".")[-1] else w[name].abs() + 0.01 for name in moved}
         e = {name: recipe.alpha * t[name] ** 2 * g[name] / norm_of(t[n] * g[n] for n in moved) for name in moved}
@@ -75,7 +75,7 @@ def direction(rule, recipe, gradient_at, w):
 class Reference:
     def __init__(self, learner, recipe, norm="support", loss=F.cross_entropy):
         self.recipe, self.norm, self.loss = recipe, norm, loss
-        self.net = copy.deepcopy(learner.assembly)
+        self.net = copy.deepcopy(learner.meta_model)
         own = {name: tensor for name, tensor in self.net.named_parameters() if tensor.requires_grad}
         self.theta = {name: tensor.detach().clone() for name, tensor in own.items()}
         names = {id(tensor): name for name, tensor in own.items()}
@@ -149,9 +149,9 @@ class Reference:
 
     def rate(self, theta, w, step):
         if self.recipe.rates == "per-step":
-            return dict(zip(w, theta["rates"][step], strict=True))
+            return dict(zip(w, theta["parts.rates.learned"][step], strict=True))
         if self.recipe.rates == "per-weight":
-            pieces = theta["rates"].split([tensor.numel() for tensor in w.values()])
+            pieces = theta["parts.rates.learned"].split([tensor.numel() for tensor in w.values()])
             return {name: piece.view_as(w[name]) for name, piece in zip(w, pieces, strict=True)}
         return dict.fromkeys(w, self.recipe.rate)
 

@@ -181,7 +181,7 @@ def gradient_of(learner, episodes):
 
 
 def gradients_by_name(learner):
-    trainable = {name: each for name, each in learner.assembly.named_parameters() if each.requires_grad}
+    trainable = {name: each for name, each in learner.meta_model.named_parameters() if each.requires_grad}
     return {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in trainable.items()}
 
 

@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from flatshot.experiments.config import Config
     from flatshot.experiments.experiment import Experiment
     from flatshot.methods import Method, method
-    from flatshot.prediction import Predictor
+    from flatshot.prediction import Predictor, load_predictor
     from flatshot.training.estimators import FewShotClassifier, FewShotRegressor
     from flatshot.training.evaluation import Evaluation
     from flatshot.training.learner import Learner
-    from flatshot.training.loading import load, load_predictor
+    from flatshot.training.loading import load
     from flatshot.training.population import Population
     from flatshot.training.pretraining import pretrain
 
@@ -72,7 +72,7 @@ _HOMES = {
     "compare": "experiments.api",
     "configure": "experiments.api",
     "load": "training.loading",
-    "load_predictor": "training.loading",
+    "load_predictor": "prediction",
     "method": "methods",
     "pretrain": "training.pretraining",
     "tune": "experiments.api",

@@ -282,5 +282,5 @@ def test_a_long_inner_loop_recomputes_its_offsets_and_gets_the_same_answer(name,
     model, episodes = make("batch-norm", tasks=2)
     learner = fs.Learner(model, fs.method(name, inner="sagm", inner_steps=3, multi_step=0), engine=fs.Engine("plain"))
     kept_whole = gradient_of(learner, episodes)
-    monkeypatch.setattr("flatshot.methods.bilevel._STEPS_KEPT_WHOLE", 2)
+    monkeypatch.setattr("flatshot.methods.adaptation._STEPS_KEPT_WHOLE", 2)
     assert_close(gradient_of(learner, episodes), kept_whole)

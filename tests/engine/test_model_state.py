@@ -101,7 +101,7 @@ def test_a_loss_reads_what_its_own_pass_left_in_the_model(path):
     learner = fs.Learner(model, ONE_STEP, loss=loss, engine=fs.Engine(path))
     first, second = gradient_of(learner, episodes), gradient_of(learner, episodes)
     assert_close([first, second], [by_hand(model, episodes, loss)] * 2)
-    assert learner.inspect(episodes).kind == "classes"
+    assert learner.loss.spec.kind == "classes"
 
 
 def with_auxiliary_loss(method=ONE_STEP, **options):
@@ -423,7 +423,7 @@ def test_tf32_is_on_only_when_chosen_and_the_users_switches_are_put_back(precisi
 
     seen, (model, episodes) = set(), make("lstm")
     learner = fs.Learner(model, ONE_STEP, engine=fs.Engine("plain", precision))
-    learner.inspect(episodes)
+    learner(episodes)
     model.head.register_forward_hook(lambda *_: seen.add(switches()))
     torch.set_float32_matmul_precision(users_choice)
     try:

@@ -20,6 +20,7 @@ from zoo import WAYS, WIDTH, Apply, Net, assert_close, episodes_of, gradient_of,
 import flatshot as fs
 from flatshot.engine.kernels import batching
 from flatshot.engine.tracing import fx
+from flatshot.methods.adaptable import Adaptable
 
 ONE_STEP = fs.method("maml", inner_steps=1, inner_lr=0.3)
 GLOBAL = 1.0
@@ -203,7 +204,7 @@ def test_an_annealed_value_becomes_an_input_of_the_trace(source, traces, caplog)
             write(2 - step / 10)
             assert_paths_agree(learners, episodes)
     assert len(traces) <= 2 * 3 and not [record for record in caplog.records if record.name == "flatshot"]
-    workload = learners[0].prepare(episodes, training=True)[1]
+    workload = Adaptable.of(learners[0]).prepare(episodes, training=True)[1]
     assert all(workload.survey.find(request) for asked in workload.runner.requests.values() for request in asked)
 
 

@@ -97,7 +97,7 @@ def assert_matches_loop(learner, episodes):
         tasks = zip(episodes.support_x, episodes.support_y, episodes.query_x, episodes.query_y, strict=True)
         return torch.stack([task_loss(w, learner.method, episodes.context, *task) for task in tasks]).mean()
 
-    theta = dict(learner.assembly.named_parameters())
+    theta = dict(learner.meta_model.named_parameters())
     expected = direction_of(outer_loss, theta, list(theta), learner.method.outer.kind == "sagm", create_graph=False)
     torch.testing.assert_close(learner.backward(episodes), outer_loss(theta), rtol=0, atol=1e-8)
     torch.testing.assert_close({name: w.grad for name, w in theta.items()}, expected, rtol=0, atol=1e-8)
@@ -124,7 +124,7 @@ def test_one_trace_serves_fields_of_every_size_and_dense_features(name, caplog):
 @pytest.mark.parametrize("subgraphs", [False, True])
 def test_the_model_alone_is_the_dense_gcn(subgraphs):
     learner, graph = learner_for("maml"), episodes_of().context
-    w, nodes = dict(learner.assembly.named_parameters()), torch.tensor([*range(NODES), 3, 3])
+    w, nodes = dict(learner.meta_model.named_parameters()), torch.tensor([*range(NODES), 3, 3])
     expected = linear(encode(w, nodes, graph.features, adjacency_of(graph), subgraphs), w, "model.head")
     torch.testing.assert_close(learner.model(nodes, graph, subgraphs=subgraphs), expected, rtol=0, atol=1e-10)
 
@@ -145,7 +145,7 @@ def test_amm_gnn_with_no_attention_is_first_order_maml():
     learner, episodes = learner_for("amm-gnn"), episodes_of()
     unscaled = learner_for("fomaml")(episodes)
     assert not torch.allclose(learner(episodes), unscaled, rtol=0, atol=1e-6)
-    for parameter in learner.assembly.reader.parameters():
+    for parameter in learner.meta_model.reader.parameters():
         parameter.data.zero_()
     torch.testing.assert_close(learner(episodes), unscaled, rtol=0, atol=1e-12)
 

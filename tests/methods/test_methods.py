@@ -13,7 +13,8 @@ from zoo import assert_close, gradient_of, make, vectors
 
 import flatshot as fs
 from flatshot.methods import METHODS, SAGM, SAM, Method
-from flatshot.methods.bilevel import AfterAdapting
+from flatshot.methods.adaptable import Adaptable
+from flatshot.methods.adaptation import AfterAdapting
 
 
 def learner_for(name, module="batch-norm", **settings):
@@ -23,7 +24,7 @@ def learner_for(name, module="batch-norm", **settings):
 
 def adapted(learner, episodes, steps=None):
     """Each task's weights after the inner loop, by name."""
-    problem, workload, theta = learner.prepare(episodes, training=False)
+    problem, workload, theta = Adaptable.of(learner).prepare(episodes, training=False)
     rows = workload.rows(AfterAdapting(problem, learner.method.inner_steps if steps is None else steps, None), theta)
     return problem.partition.adapted.unflatten(rows[0]) | problem.partition.shared.unflatten(rows[1])
 
@@ -44,7 +45,7 @@ def test_the_rest_stays_bit_identical_in_the_inner_loop_but_is_meta_learned(name
     learner, episodes = learner_for(name, **settings)
     after = adapted(learner, episodes)
     learner.backward(episodes)
-    for key, before in learner.assembly.named_parameters():
+    for key, before in learner.meta_model.named_parameters():
         should_move = key.removeprefix("model.").replace("bias", "weight") in moves
         if key != "model.body.0.bias":  # The norm cancels it.
             assert (after[key] != before).any() == should_move, key
@@ -56,7 +57,7 @@ def test_cavias_context_starts_at_zero_and_has_the_papers_size():
     learner.step(episodes)
     assert not adapted(learner, episodes, steps=0)["context.vector"].any()
     assert adapted(learner, episodes)["context.vector"].count_nonzero() == 3 * 5
-    context = fs.Learner(fs.models.conv4(), "cavia").assembly.context
+    context = fs.Learner(fs.models.conv4(), "cavia").meta_model.context
     assert (context.site, len(context.vector)) == ("block3.norm", 100)
 
 
@@ -77,7 +78,7 @@ def test_reptiles_step_is_the_mean_displacement_and_reads_no_query():
     learner, episodes = learner_for("reptile", "mlp", inner_lr=0.01)
     after = adapted(learner, episodes)
     learner.step(dataclasses.replace(episodes, query_x=torch.full_like(episodes.query_x, torch.nan)))
-    for name, parameter in learner.assembly.named_parameters():
+    for name, parameter in learner.meta_model.named_parameters():
         assert_close(parameter.detach(), after[name].mean(0))
 
 
@@ -98,9 +99,9 @@ def test_reptile_on_one_task_at_a_time_is_one_adam_that_never_restarts():
 @pytest.mark.parametrize(("name", "shape"), [("meta-sgd", (43,)), ("maml++", (5, 4))])
 def test_rates_start_at_the_inner_rate_and_are_learned(name, shape):
     learner, episodes = learner_for(name, inner_lr=0.2)
-    assert_close(learner.assembly.rates.detach(), torch.full(shape, 0.2, dtype=torch.float64))
+    assert_close(learner.meta_model.parts.rates.learned.detach(), torch.full(shape, 0.2, dtype=torch.float64))
     learner.step(episodes)
-    assert (learner.assembly.rates != 0.2).float().mean() > 0.7
+    assert (learner.meta_model.parts.rates.learned != 0.2).float().mean() > 0.7
 
 
 def test_maml_plus_plus_anneals_its_loss_to_the_last_step():
@@ -111,7 +112,7 @@ def test_maml_plus_plus_anneals_its_loss_to_the_last_step():
     )
     for learner.steps_taken, share in ((0, 0.5), (5, 0.25), (10, 0)):
         assert_close(learner.outer_loss(episodes), share * first + (1 - share) * last)
-    assert learner.assembly.step_norms.shape == (1, 8)
+    assert learner.meta_model.step_norms.shape == (1, 8)
 
 
 def test_proto_maml_starts_as_protonet_with_any_number_of_classes():

@@ -33,7 +33,7 @@ def test_vector_co_learners_have_one_hidden_layer(model, width, outputs):
 @pytest.mark.parametrize("builder", [conv4, resnet12])
 @pytest.mark.parametrize("size", [(84, 84), (28, 28), (8, 16), (1, 5)])
 def test_image_models_and_their_co_learners_fit_any_size(builder, size):
-    outputs = fs.Learner(builder(1, size, 3, width=2), "cml").assembly(torch.rand(4, 1, *size), None)
+    outputs = fs.Learner(builder(1, size, 3, width=2), "cml").meta_model(torch.rand(4, 1, *size), None)
     assert outputs.prediction.shape == outputs.co_prediction.shape == (4, 3)
 
 

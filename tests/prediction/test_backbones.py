@@ -64,7 +64,7 @@ def test_images_train_predict_and_export(train, command, refusal, pictures, bloc
     result = train(pictures, "--ways", 2, "--backbone", "vision", "--backbone-blocks", blocks)
     assert command("evaluate", "run")["accuracy"] == result["accuracy"]
     learner = fs.load("run")
-    assert any("blocks" in name for name in learner.assembly.adapted_names(learner.method)) == bool(blocks)
+    assert any("blocks" in name for name in learner.meta_model.adapted_names(learner.method)) == bool(blocks)
     predictor, files = learner.adapt(pictures), sorted(pictures.glob("*/0.png"))
     assert predictor.classes == [file.parent.name for file in files]
     predictor.export("model.onnx")
@@ -82,7 +82,7 @@ def test_other_poolings_of_images_export(train, pictures, name):
     train(pictures, "--ways", 2, "--backbone", name)
     predictor, files = fs.load("run").adapt(pictures), sorted(pictures.glob("*/0.png"))
     predictor.export("model.onnx")
-    pixels = fs.datasets.read_images(files, predictor.reader.inputs).numpy()
+    pixels = fs.datasets.read_images(files, predictor.reader.spec).numpy()
     (chances,) = onnxruntime.InferenceSession("model.onnx").run(None, {"images": pixels})
     np.testing.assert_allclose(chances, predictor.predict_proba(files), atol=1e-4)
 

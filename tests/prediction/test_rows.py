@@ -190,7 +190,7 @@ def test_examples_are_read_as_in_training(trained):
     """No cell here shows its decimal mark, or which of its day and month comes first."""
     examples = [ROW | {"day": date(2024, 3, 1), "score": 4000}, ROW | {"day": date(2024, 2, 5), "score": 2000}]
     for style in STYLES:
-        assert trained[style][0].adapt(written(examples, style)).meaning.level == 4000
+        assert trained[style][0].adapt(written(examples, style)).output_spec.level == 4000
 
 
 def test_a_row_that_lacks_a_key_is_refused_in_a_batch_too(trained):

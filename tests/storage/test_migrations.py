@@ -123,7 +123,12 @@ def as_format_1(folder, edit):
     """The records in `folder` as format 1 has them, with `edit` applied to every mapping in them."""
 
     def earlier(record):
-        return edit({key: earlier(value) for key, value in record.items()}) if isinstance(record, dict) else record
+        if not isinstance(record, dict):
+            return record
+        if "inner_loss" in record:  # A method, whose parts were names.
+            names = {role: record[role]["kind"] for role in ("rates", "adapts", "head", "co_mode")}
+            record = record | names | {"temperature": 1.0, "context_size": 1}
+        return edit({key: earlier(value) for key, value in record.items()})
 
     for path in Path(folder).rglob("*.json"):
         contents = earlier(json.loads(path.read_text())) | {"format": 1}

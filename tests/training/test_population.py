@@ -65,7 +65,7 @@ def test_a_member_equals_the_same_run_alone(module, name, options):
         assert_close(weights, single.state_dict())
         assert row["loss"] == pytest.approx(single.history[0]["loss"], abs=1e-8)
         assert_close(member.state_dict(), single.fit(tasks, 3, meta_batch=2).state_dict())
-        assert not torch.equal(first["assembly.model.body.0.weight"], single.model.body[0].weight)
+        assert not torch.equal(first["meta_model.model.body.0.weight"], single.model.body[0].weight)
 
 
 def test_a_member_that_diverges_stops_and_the_others_go_on():

@@ -1,9 +1,8 @@
 """What the inner loop changes: the score, the loss around the weights, and each layer's representation."""
 
-import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +14,9 @@ from flatshot.core.episodes import Episodes, tensors_in
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets import Tasks
 from flatshot.engine import Batch, Engine, Task
-from flatshot.methods.bilevel import Adaptation, AfterAdapting, Bilevel
+from flatshot.methods.adaptable import Adaptable
+from flatshot.methods.adaptation import AfterAdapting, adapt
+from flatshot.methods.bilevel import Bilevel
 from flatshot.methods.directions import inverse_norm
 from flatshot.methods.objectives import QueryLoss
 from flatshot.training.evaluation import Evaluation
@@ -41,7 +42,7 @@ def landscape(learner: Learner, episodes: Episodes, distances: Sequence[float] |
     """Slices along one random direction, in which each tensor moves by `distance` times its own norm."""
     _require_inner_loop(learner)
     distances = tuple(step / 20 for step in range(-10, 11)) if distances is None else tuple(distances)
-    problem, workload, theta = learner.prepare(episodes, training=False)
+    problem, workload, theta = Adaptable.of(learner).prepare(episodes, training=False)
     key = torch.tensor(prng.root(learner.seed, "landscape"), device=theta.device)
     line = prng.normal(key, problem.partition.adapted.size).to(theta)
     before, after = (
@@ -59,10 +60,7 @@ class _Slice:
 
     @torch.no_grad()
     def __call__(self, batch: Batch, theta: Tensor, line: Tensor) -> tuple[Tensor]:
-        centre, sizes = (
-            Adaptation(self.problem, batch, theta, self.steps).finish(),
-            self.problem.partition.adapted.sizes,
-        )
+        centre, sizes = adapt(self.problem, theta, batch, self.steps), self.problem.partition.adapted.sizes
         pieces = zip(torch.split(line, sizes), torch.split(centre.adapted, sizes, dim=1), strict=True)
         line = torch.cat([piece * inverse_norm(piece) * own.norm(dim=1, keepdim=True) for piece, own in pieces], dim=1)
         points = (centre._replace(adapted=centre.adapted + distance * line) for distance in self.distances)
@@ -73,8 +71,7 @@ def cka(learner: Learner, episodes: Episodes) -> dict[str, float]:
     """Linear CKA (Kornblith et al., 2019) of the queries' outputs from each child of the model, before adaptation
     against after it. It is 1 where adaptation at most rotates or scales them."""
     _require_inner_loop(learner)
-    plain = copy.copy(learner)
-    plain.engine = Engine("plain")
+    plain = replace(Adaptable.of(learner), engine=Engine("plain"))
     problem, workload, theta = plain.prepare(episodes, training=False)
     layers = dict(learner.model.named_children()) or {"model": learner.model}
     before, after = (

@@ -1,8 +1,8 @@
 """How sharp the outer loss F is around θ. Dropout is off throughout."""
 
 import copy
-import dataclasses
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from flatshot.core import prng
 from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError, require_count
-from flatshot.methods import SAGM, Unrolled
+from flatshot.methods import SAGM
+from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.bilevel import biases
 from flatshot.methods.outer import MetaBatch
 from flatshot.training.evaluation import half_interval
@@ -42,7 +43,7 @@ def sharpness(learner: Learner, episodes: Episodes, alpha: float = 0.05, delta: 
     direction = SAGM(alpha, delta)
     outer, theta = true_outer_loss(learner, episodes)
     loss, gradient = outer.loss_and_gradient(theta)
-    movable = len(is_bias := biases(outer.problem.theta, theta.device))
+    movable = len(is_bias := biases(outer.problem.sections.movable, theta.device))
     offset = F.pad(direction.offset(gradient[:movable], theta[:movable], is_bias), (0, len(theta) - movable))
     perturbed_loss, perturbed = outer.loss_and_gradient(theta + offset)
     return Sharpness(float(perturbed_loss - loss), cosine(gradient, perturbed))
@@ -69,12 +70,11 @@ def curvature(learner: Learner, episodes: Episodes, *, iterations: int = 12, pro
 
 def true_outer_loss(learner: Learner, episodes: Episodes) -> tuple[MetaBatch, Tensor]:
     """F and θ, where F's gradient is its true one even if the method trains with a first-order one."""
-    if not isinstance(learner.method.solver, Unrolled):
+    if not learner.method.solver.unrolls:
         raise FlatshotError(
             f"this needs the true gradient of the outer loss, which {learner.method.name} does not take"
         )
-    exact = copy.copy(learner)
-    exact.method = dataclasses.replace(learner.method, first_order=False)
+    exact = replace(Adaptable.of(learner), method=replace(learner.method, first_order=False))
     problem, workload, theta = exact.prepare(episodes, training=False, differentiated=True)
     return MetaBatch(problem, workload, learner.steps_taken), theta
 

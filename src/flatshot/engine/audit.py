@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,11 +17,19 @@ from flatshot.core.errors import FlatshotError, UnsupportedModuleError
 from flatshot.engine.derivatives import differentiate
 from flatshot.engine.graph_nodes import nodes_behind
 from flatshot.engine.kernels.norms import Statistics
-from flatshot.engine.network import Probe, Task, TaskFunction
+from flatshot.engine.network import Probe, Task, TaskFunction, take
 from flatshot.engine.runtime.memory import MemoryMeter
 
 CHECKPOINTING = "uses activation checkpointing, which would recompute with the wrong weights; turn it off"
 _FIRST_ORDER = "or use a first-order method"
+
+
+class Trial(NamedTuple):
+    """What a method will ask of a module, as far as that can be tried before any adaptation."""
+
+    loss: TaskFunction
+    prediction: TaskFunction
+    second_order: bool
 
 
 @torch.enable_grad()
@@ -34,8 +42,9 @@ def first_pass(probe: Probe) -> Task:
 
 
 @torch.enable_grad()
-def audit(probe: Probe, measure: TaskFunction, *, second_order: bool) -> float:
+def audit(probe: Probe, trial: Trial) -> float:
     """Refuse what cannot be trained exactly. Returns the bytes of activations that a byte of input gives rise to."""
+    measure, prediction, second_order = trial
     filled, network = probe.task(), probe.network.but(autocast=None)
     support, query = filled.support, _take(filled.query, slice(4))
     probe, meter = replace(probe, network=network, support=support, query=query), MemoryMeter()
@@ -48,7 +57,7 @@ def audit(probe: Probe, measure: TaskFunction, *, second_order: bool) -> float:
     if second_order:
         _check_second_derivatives(probe, watch, loss)
     if network.norm != "transductive":
-        _check_queries_are_independent(probe)
+        _check_queries_are_independent(probe, prediction)
     input_bytes: int = sum(tensor.nbytes for tensor in tensors_in(probe.support.x))
     copied_weights = 0 if network.is_stock else sum(weight.nbytes for weight in probe.weights)  # A trace makes none.
     return (meter.total - copied_weights) / input_bytes
@@ -123,7 +132,8 @@ def _watching(probe: Probe) -> Iterator[_Watch]:
             layer = probe.network.culprit(error)
             if CHECKPOINTING in str(error):
                 raise _refuse(probe, layer, CHECKPOINTING) from None
-            if isinstance(error, torch.OutOfMemoryError):
+            is_the_methods = watch.running is None and layer is probe.network.module
+            if isinstance(error, torch.OutOfMemoryError) or is_the_methods:
                 raise
             shapes = [list(tensor.shape) for tensor in tensors_in(probe.support.x)]
             where = probe.network.describe(layer if watch.running is None else watch.running)
@@ -206,19 +216,22 @@ def _check_repeatable(probe: Probe, measure: TaskFunction) -> None:
         )
 
 
-def _check_queries_are_independent(probe: Probe) -> None:
+def _check_queries_are_independent(probe: Probe, prediction: TaskFunction) -> None:
     """The later queries must get the same outputs without the earlier ones."""
     queries = max(probe.query, _take(probe.support, slice(4)), key=lambda examples: len(examples.y))
     if (half := len(queries.y) // 2) == 0:
         return
     probe = replace(probe, network=probe.network.but(training=False), query=queries)
-    together = probe.task().query_outputs
-    apart = replace(probe, query=_take(queries, slice(half, None))).task().query_outputs
+
+    def answers(task: Task) -> Nested:
+        return prediction(task), task.query_outputs
+
+    together, apart = answers(probe.task()), answers(replace(probe, query=_take(queries, slice(half, None))).task())
     # Nothing can be told of a model that is random even without dropout.
-    if _differ(together, apart, half) and not _differ(together, probe.task(draw=1).query_outputs, 0):
+    if _differ(together, apart, half) and not _differ(together, answers(probe.task(draw=1)), 0):
         raise UnsupportedModuleError(
-            "the model's output for one query depends on the others in its batch (a hand-written norm, or a "
-            "sequence layer without batch_first=True?); use norm='transductive' if that is meant"
+            "the output for one query depends on the others in its batch (a hand-written norm, a head that mixes "
+            "queries, or a sequence layer without batch_first=True?); use norm='transductive' if that is meant"
         )
 
 
@@ -231,4 +244,5 @@ def _differ(outputs: Nested, later_outputs: Nested, start: int) -> bool:
 
 
 def _take(examples: Examples, rows: slice) -> Examples:
-    return Examples(map_tensors(lambda tensor: tensor[rows], examples.x), examples.y[rows])
+    """Whose padding has been filled with real examples."""
+    return take(examples._replace(mask=None), rows)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from flatshot.core.episodes import Examples, Nested, map_tensors, tensors_in
+from flatshot.core.errors import FlatshotError
 from flatshot.engine import derivatives
 from flatshot.engine.derivatives import Derivative
 from flatshot.engine.network import Network, Probe, TaskFunction
@@ -45,7 +45,7 @@ class Batch:
         self, network: Network, partition: Partition, find: Callable[[Request], Traced | None], inputs: Inputs
     ) -> None:
         self.partition, self.keys, self.members = partition, inputs.keys, inputs.members
-        self._network, self._find = network, find
+        self.network, self.support, self.constants, self._find = network, inputs.support, inputs.constants, find
         self._structure = (inputs.support, inputs.query, inputs.constants, inputs.context)
         self._per_task, self._common = tensors_in(self._structure[:2]), tensors_in(self._structure[2:])
 
@@ -102,7 +102,7 @@ class Batch:
 
     def _needs_graph(self, derivative: Derivative) -> bool:
         """The user's own loss may take a derivative itself, as a gradient penalty does."""
-        return derivative is not derivatives.value or self._network.loss.is_users_own
+        return derivative is not derivatives.value or self.network.loss.is_users_own
 
     def _for_one_task(
         self, derivative: Derivative, measure: TaskFunction, vectors: int, traced: Traced | None, *arguments: Tensor
@@ -115,13 +115,22 @@ class Batch:
             weights = Weights(adapted.detach().requires_grad_(), shared.detach().requires_grad_())
             tensors = self.partition.adapted.unflatten(weights.adapted)
             tensors |= self.partition.shared.unflatten(weights.shared) | constants
-            probe = Probe(self._network.but(fused=traced is not None), tensors, support, query, context, key)
+            probe = Probe(self.network.but(fused=traced is not None), tensors, support, query, context, key)
             measured = measure(probe.task()) if traced is None else traced.replay(measure, probe, data)
             return [result.detach() for result in derivative(measured, weights, *vector)]
 
 
 def _needs_gradient(weights: Weights) -> bool:
     return torch.is_grad_enabled() and (weights.adapted.requires_grad or weights.shared.requires_grad)
+
+
+def _refuse_second_derivative() -> None:
+    """`once_differentiable` would give a constant, and so a wrong meta-gradient, where the cotangent is one."""
+    if torch.is_grad_enabled():
+        raise FlatshotError(
+            "create_graph=True cannot pass through the inner loop's losses and gradients; take the support loss's "
+            "gradient from loop.gradient, which is differentiable"
+        )
 
 
 class _Recomputed(torch.autograd.Function):
@@ -132,8 +141,8 @@ class _Recomputed(torch.autograd.Function):
         return forward(adapted, shared)[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, vector: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
         adapted, shared = ctx.pull_back(*ctx.saved_tensors, vector.contiguous())
         return None, None, adapted, shared.sum_to_size(ctx.saved_tensors[1].shape)
 
@@ -147,7 +156,7 @@ class _Precomputed(torch.autograd.Function):
         return value
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_derivative()
         adapted, shared = ctx.saved_tensors
         return None, scale[:, None] * adapted, (scale[:, None] * shared).sum_to_size(ctx.shared_shape)

@@ -12,15 +12,15 @@ from torch import Tensor
 from flatshot.core import ranks
 from flatshot.core.episodes import Episodes, tensors_in
 from flatshot.core.errors import require_count, require_known
-from flatshot.engine.audit import audit
+from flatshot.engine.audit import Trial, audit
 from flatshot.engine.batch import Inputs
 from flatshot.engine.keys import Key, signature
-from flatshot.engine.network import Network, Probe, TaskFunction
+from flatshot.engine.network import Network, Probe
 from flatshot.engine.runtime.allocator import keep_freed_memory
 from flatshot.engine.runtime.precision import PRECISIONS, arithmetic
-from flatshot.engine.runtime.workload import Runner, Workload
 from flatshot.engine.tracing.survey import Backoff, Request, Survey, Traces
 from flatshot.engine.weights import Partition
+from flatshot.engine.workload import Runner, Workload
 
 PATHS = ("tuned", "plain", "compiled")
 
@@ -72,8 +72,7 @@ class Engine:
         episodes: Episodes,
         keys: Tensor,
         *,
-        inner_loss: TaskFunction,
-        second_order: bool,
+        trial: Trial,
         trains: bool,
         members: Tensor | None = None,
     ) -> Workload:
@@ -94,7 +93,7 @@ class Engine:
         runner = self._runner_for(key)
         survey = Survey(probe, runner.traces, trains=trains)
         with arithmetic(self.precision, keys.device):
-            growth = _audited(key, survey, inner_loss, second_order)
+            growth = _audited(key, survey, trial)
 
         activations = growth * sum(x.nbytes for x in tensors_in((probe.support.x, probe.query.x)))
         share = ranks.share(len(episodes)) if self.distributed and ranks.count() > 1 else None
@@ -110,23 +109,21 @@ class Engine:
         return self._runners.get(key) or Runner(traces=None)
 
 
-def _audited(key: Key, survey: Survey, loss: TaskFunction, second_order: bool) -> float:
+def _audited(key: Key, survey: Survey, trial: Trial) -> float:
     """The user's own layers are each audited for themselves, and again when they call other functions."""
     network, passed = survey.probe.network, _audits_of(key)
     layers = () if network.is_stock else (*network.layers[1:], network.loss)
-    question = loss, second_order, *map(weakref.ref, layers)
+    question = trial, *map(weakref.ref, layers)
     if is_new := question not in passed:
-        passed[question] = audit(survey.probe, loss, second_order=second_order)
+        passed[question] = audit(survey.probe, trial)
     if layers:
         try:
-            functions = survey.tape(Request(loss, differentiated=True)).functions()
+            functions = survey.tape(Request(trial.loss, differentiated=True)).functions()
         except RuntimeError:
-            audit(survey.probe, loss, second_order=second_order)  # It names the layer.
+            audit(survey.probe, trial)  # It names the layer.
             raise
         if (question, functions) not in passed:
-            passed[question, functions] = (
-                passed[question] if is_new else audit(survey.probe, loss, second_order=second_order)
-            )
+            passed[question, functions] = passed[question] if is_new else audit(survey.probe, trial)
     return passed[question]
 
 

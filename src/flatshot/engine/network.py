@@ -4,7 +4,7 @@ import copy
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from traceback import walk_tb
@@ -12,7 +12,6 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from flatshot.core.episodes import Episodes, Examples, Nested, map_tensors
@@ -23,13 +22,13 @@ from flatshot.engine.kernels.norms import NORMS, Statistics
 from flatshot.engine.kernels.stand_ins import StandIns
 from flatshot.engine.losses import Loss, Structured
 from flatshot.engine.randomness import KeyedRandomness
+from flatshot.engine.runtime.switches import unfused_attention, unfused_recurrence
 from flatshot.engine.snapshot import Snapshot, own_state
 
 # Frozen parameters may be state that a layer writes to. Such ones are small, and a frozen base is not worth copying.
 _FROZEN_BYTES_COPIED = 32 * 2**20
 # The numbers of a task's random streams. Methods have those between.
-_SUPPORT, _QUERY, _LOSSES = 0, 1, 16
-_RECURRENT_KERNELS: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.mkldnn)
+_SUPPORT, _QUERY, _PARTS, _LOSSES = 0, 1, 15, 16
 
 
 @dataclass(frozen=True)
@@ -98,12 +97,9 @@ class Network:
         """Within this the layers are as in `snapshot`, and PyTorch is repeatable and twice differentiable."""
         statistics.frozen = self.frozen_norms
         with ExitStack() as stack:
-            # The fused attention and recurrent kernels have no second derivative.
-            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            stack.enter_context(unfused_attention)
             if any(isinstance(layer, nn.RNNBase) for layer in self.layers):
-                for backend in _RECURRENT_KERNELS:
-                    stack.callback(setattr, backend, "enabled", backend.enabled)
-                    backend.enabled = False
+                stack.enter_context(unfused_recurrence)
             if self.autocast is not None:
                 stack.enter_context(torch.autocast(key.device.type, self.autocast, cache_enabled=False))
             stack.enter_context(StandIns(statistics, self.fused))
@@ -114,6 +110,10 @@ class Network:
                 yield
             except UnsupportedModuleError as error:
                 raise UnsupportedModuleError(f"{self.describe(self.culprit(error))} {error}") from None
+
+    def running_method(self, key: Tensor) -> AbstractContextManager[None]:
+        """For a method's own code: within this it is repeatable and twice differentiable, as the model is."""
+        return self.but(autocast=None).running(Snapshot({}), _OwnStatistics(), key, _PARTS)
 
     def _state_of(self, layer: nn.Module, replacements: dict[int, Tensor], statistics: Statistics) -> dict[str, Any]:
         state = dict(layer.__dict__) if self.is_stock else own_state(layer)
@@ -140,8 +140,9 @@ class Network:
     def describe(self, layer: nn.Module) -> str:
         if layer is self.loss:
             return "the loss"
-        name = next(name for name, candidate in self.module.named_modules() if candidate is layer)
-        return f"layer {name or 'model'!r} ({type(layer).__name__})"
+        name = next((name for name, candidate in self.module.named_modules() if candidate is layer), None)
+        where = "a layer of the method" if name is None else f"layer {name or 'model'!r}"
+        return f"{where} ({type(layer).__name__})"
 
 
 class Task:
@@ -158,7 +159,7 @@ class Task:
     ) -> None:
         self.tensors, self.key = tensors, key
         self.support, self.query = _fill_padding(support), _fill_padding(query)
-        self._network, self._context = network, context
+        self.network, self._context = network, context
         self.support_statistics = Statistics(network.norm, self.support.mask)
         self._after: dict[int, tuple[Snapshot, dict[int, str]]] = {}
 
@@ -169,15 +170,15 @@ class Task:
     @cached_property
     def query_outputs(self) -> Any:
         given = None
-        if self._network.norm != "transductive":
+        if self.network.norm != "transductive":
             _ = self.support_outputs
             given = self.support_statistics.measured
-        statistics = Statistics(self._network.norm, self.query.mask, given)
+        statistics = Statistics(self.network.norm, self.query.mask, given)
         return self._run(_QUERY, self.query.x, statistics)
 
     def loss(self, outputs: Tensor, examples: Examples, structured: Structured | None = None) -> Tensor:
         """The user's own loss finds the layers as the pass left them, with its weights and any auxiliary loss."""
-        network, number = self._network, _QUERY if examples is self.query else _SUPPORT
+        network, number = self.network, _QUERY if examples is self.query else _SUPPORT
         with ExitStack() as stack:
             if number in self._after:
                 statistics = Statistics(network.norm, None, given=[] if network.norm == "support" else None)
@@ -191,27 +192,28 @@ class Task:
 
     def for_loss(self) -> "Task":
         """Without its padding, if the loss may read what a pass computed from all the rows."""
-        if not self._network.loss.is_users_own or (self.support.mask is None and self.query.mask is None):
+        return self.unpadded(queries=True) if self.network.loss.is_users_own else self
+
+    def unpadded(self, *, queries: bool = False) -> "Task":
+        """Without the support set's padding, and perhaps the queries'. Its shapes then depend on the data."""
+        support, query = _real(self.support), _real(self.query) if queries else self.query
+        if support is self.support and query is self.query:
             return self
-        support, query = (
-            each if each.mask is None else take(each._replace(mask=None), each.mask)
-            for each in (self.support, self.query)
-        )
-        return Task(self._network, self.tensors, support, query, self._context, self.key)
+        return Task(self.network, self.tensors, support, query, self._context, self.key)
 
     def with_support(self, rows: Tensor) -> "Task":
         """The same task with only these support examples."""
-        return Task(self._network, self.tensors, take(self.support, rows), self.query, self._context, self.key)
+        return Task(self.network, self.tensors, take(self.support, rows), self.query, self._context, self.key)
 
     def _run(self, number: int, x: Nested, statistics: Statistics) -> Any:
-        network = self._network
+        network = self.network
         x = map_tensors(torch.clone, x)  # An in-place first layer would otherwise change the data.
         with network.using(self.tensors, statistics, self.key, number):
             outputs = network.module(x, self._context)
             if network.loss.is_users_own:
                 states = {layer: vars(layer) for layer in network.layers} | network.loss.aliases()
                 self._after[number] = Snapshot(states), statistics.names
-        if self._network.autocast is not None:
+        if self.network.autocast is not None:
             return map_tensors(lambda output: output.float() if output.is_floating_point() else output, outputs)
         return outputs
 
@@ -274,6 +276,20 @@ def _with_own_buffers(loss: Loss) -> Snapshot:
     return Snapshot(
         {layer: own_state(layer) | {"_buffers": map_tensors(torch.clone, layer._buffers)} for layer in loss.modules()}
     )
+
+
+class _OwnStatistics(Statistics):
+    """A norm outside the model uses stored statistics if it has them, and otherwise those of its input."""
+
+    def __init__(self) -> None:
+        super().__init__("transductive", None)
+
+    def uses_stored(self, stored_mean: Tensor | None) -> bool:
+        return stored_mean is not None
+
+
+def _real(examples: Examples) -> Examples:
+    return examples if examples.mask is None else take(examples._replace(mask=None), examples.mask)
 
 
 def _fill_padding(examples: Examples) -> Examples:

@@ -22,6 +22,9 @@ class Layout:
         names = tuple(names)
         return cls(names, tuple(tuple(tensors[name].shape) for name in names))
 
+    def __add__(self, other: "Layout") -> "Layout":
+        return Layout(self.names + other.names, self.shapes + other.shapes)
+
     @cached_property
     def sizes(self) -> list[int]:
         return [math.prod(shape) for shape in self.shapes]

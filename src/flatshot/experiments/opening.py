@@ -13,10 +13,10 @@ from flatshot.experiments.own_code import OwnModel
 from flatshot.experiments.settings import checked, modules_of
 from flatshot.experiments.setup import choose_device, make_method, make_own_model
 from flatshot.methods import Method
-from flatshot.prediction import Predictor
+from flatshot.prediction import Predictor, load_predictor
 from flatshot.storage import runs
 from flatshot.training.learner import Learner
-from flatshot.training.loading import load, load_predictor
+from flatshot.training.loading import load
 
 _SIZES = TypeAdapter(dict[str, bool | int | list[int] | None])
 

@@ -11,8 +11,7 @@ from flatshot.core.errors import FlatshotError
 from flatshot.experiments.config import Settings
 from flatshot.experiments.opening import open_predictor, open_run, recorded_config
 from flatshot.prediction import Predictor
-from flatshot.prediction.predictor import reader_of
-from flatshot.prediction.readers import Items
+from flatshot.prediction.readers import Items, reader_for
 from flatshot.storage import runs
 
 
@@ -35,7 +34,7 @@ class GroupPredictors:
         learner = open_run(folder, asked, takes="predict_with")
         predict_with = recorded_config(description, asked).predict_with
         self._adapt: Callable[[Items], Predictor] = lambda items: learner.adapt(items, predict_with=predict_with)
-        self._reader = reader_of(learner)
+        self._reader = reader_for(learner.inputs, learner.meta_model.first_trainable().dtype)
         examples = self._reader.examples(support)
         groups = _places_by_group(examples)
         self._examples = {name if len(groups) > 1 else None: examples.take(rows) for name, rows in groups.items()}

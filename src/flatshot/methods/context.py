@@ -7,7 +7,7 @@ from torch.nn.modules.conv import _ConvNd
 from flatshot.core.errors import FlatshotError
 
 
-class Context(nn.Module):
+class ContextVector(nn.Module):
     """A vector that starts every task at zero and steers one layer, `site`.
 
     In a convolutional network it gives a scale and a shift to each channel of the third block. Otherwise it joins the

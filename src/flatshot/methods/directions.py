@@ -6,17 +6,26 @@ starts from w. Tensors are `[..., P]`, and each row has its own norm.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from flatshot.methods.parts import Part
+from flatshot.methods.parts import NonNegative, Part
 
 
 @dataclass(frozen=True)
 class Direction(Part):
+    """Which way a step goes, at either level. Subclass it and write `offset`, and `combine` unless that gives g_p."""
+
     def offset(self, gradient: Tensor, weights: Tensor, is_bias: Tensor) -> Tensor | None:
-        """e, or `None` to follow the gradient as it is."""
+        """e, or `None` to follow the gradient as it is.
+
+        Args:
+            gradient: `[..., P]`: g.
+            weights: `[..., P]`: w.
+            is_bias: `[P]`, true for the parameters with `bias` in their own name.
+        """
         raise NotImplementedError
 
     def combine(self, gradient: Tensor, perturbed: Tensor) -> Tensor:
@@ -37,15 +46,22 @@ class Direction(Part):
 class Plain(Direction):
     """The gradient g."""
 
+    takes_rows: ClassVar[bool] = True
+
     def offset(self, gradient: Tensor, weights: Tensor, is_bias: Tensor) -> None:
         return None
 
 
 @dataclass(frozen=True)
 class SAM(Direction):
-    """Sharpness-aware minimisation (Foret et al., 2021): g_p, with e = α g/‖g‖."""
+    """Sharpness-aware minimisation: g_p, with e = α g/‖g‖ ([Foret et al., 2021](https://arxiv.org/abs/2010.01412)).
 
-    alpha: float = 0.05
+    Args:
+        alpha: α, the length of the offset.
+    """
+
+    alpha: NonNegative = 0.05
+    takes_rows: ClassVar[bool] = True
 
     def offset(self, gradient: Tensor, weights: Tensor, is_bias: Tensor) -> Tensor:
         return self.alpha * inverse_norm(gradient) * gradient
@@ -53,9 +69,16 @@ class SAM(Direction):
 
 @dataclass(frozen=True)
 class ASAM(Direction):
-    """Adaptive SAM (Kwon et al., 2021): g_p, with e = α T²g/‖Tg‖, where T is |w| + 0.01 on weights and 1 on biases."""
+    """Adaptive SAM: g_p, with e = α T²g/‖Tg‖ ([Kwon et al., 2021](https://arxiv.org/abs/2102.11600)).
 
-    alpha: float = 0.05
+    T is |w| + 0.01 on weights and 1 on biases.
+
+    Args:
+        alpha: α, the length of e/T.
+    """
+
+    alpha: NonNegative = 0.05
+    takes_rows: ClassVar[bool] = True
 
     def offset(self, gradient: Tensor, weights: Tensor, is_bias: Tensor) -> Tensor:
         scale = torch.where(is_bias, 1, weights.abs() + 0.01)
@@ -65,10 +88,17 @@ class ASAM(Direction):
 
 @dataclass(frozen=True)
 class GSAM(Direction):
-    """Surrogate-gap SAM (Zhuang et al., 2022): g_p − κ (g − ⟨g, g_p⟩ g_p/‖g_p‖²), with e = α g/‖g‖."""
+    """Surrogate-gap SAM: g_p − κ (g − ⟨g, g_p⟩ g_p/‖g_p‖²) ([Zhuang et al., 2022](https://arxiv.org/abs/2203.08065)).
 
-    alpha: float = 0.05
-    kappa: float = 0.2
+    Args:
+        alpha: α, the length of the offset e = α g/‖g‖.
+        kappa: κ, how far the direction climbs the part of g that is orthogonal to g_p.
+    """
+
+    alpha: NonNegative = 0.05
+    kappa: NonNegative = 0.2
+    not_tuned: ClassVar[tuple[str, ...]] = ("kappa",)
+    takes_rows: ClassVar[bool] = True
 
     def offset(self, gradient: Tensor, weights: Tensor, is_bias: Tensor) -> Tensor:
         return self.alpha * inverse_norm(gradient) * gradient
@@ -80,14 +110,19 @@ class GSAM(Direction):
 
 @dataclass(frozen=True)
 class SAGM(Direction):
-    """Sharpness-aware gradient matching (Wang et al., 2023): (g + g_p)/2, with e = (α/‖g‖ − δ) g.
+    """Sharpness-aware gradient matching: (g + g_p)/2 ([Wang et al., 2023](https://arxiv.org/abs/2303.10353)).
 
-    `clean` is g's share of the mean, so 0 gives g_p alone.
+    Args:
+        alpha: α in the offset e = (α/‖g‖ − δ) g.
+        delta: δ, the learning rate of the look ahead that matches the two gradients.
+        clean: g's share of the mean, so 0 gives g_p alone.
     """
 
-    alpha: float = 0.05
-    delta: float = 0.01
-    clean: float = 0.5
+    alpha: NonNegative = 0.05
+    delta: NonNegative = 0.01
+    clean: NonNegative = 0.5
+    not_tuned: ClassVar[tuple[str, ...]] = ("clean",)
+    takes_rows: ClassVar[bool] = True
 
     def offset(self, gradient: Tensor, weights: Tensor, is_bias: Tensor) -> Tensor:
         return (self.alpha * inverse_norm(gradient) - self.delta) * gradient

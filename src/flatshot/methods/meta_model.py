@@ -1,7 +1,7 @@
 """The user's model, together with whatever a method adds to it."""
 
 import itertools
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal, NamedTuple
 
@@ -13,13 +13,16 @@ from flatshot.core.errors import FlatshotError, require_known
 from flatshot.engine import Layout, call
 from flatshot.engine.losses import Structured
 from flatshot.engine.network import is_tracking_norm
-from flatshot.methods.context import Context, is_norm
+from flatshot.methods.context import is_norm
 from flatshot.methods.graph import GraphReader
-from flatshot.methods.method import Method
-from flatshot.methods.solvers import Reptile
+from flatshot.methods.method import IN_LOOP, IN_TASK, OUTSIDE, Method
+from flatshot.methods.part_tensors import AnyPart, PartTensors
+from flatshot.methods.parts import Setup
+from flatshot.methods.sections import Sections, in_models_names
 from flatshot.models import CoLearner, co_learner_for, is_built_in
 
 HEAD_ADVICE = "name the layer that gives the model's outputs with head="
+_LOOP_PARTS = tuple(f"parts.{role}." for role in IN_LOOP)
 
 
 class Outputs(NamedTuple):
@@ -31,15 +34,14 @@ class Outputs(NamedTuple):
 
 
 class MetaModel(nn.Module):
-    """Owns the model, the co-learner, the context, the graph reader, learned rates and norms, and Adam's moments."""
-
-    moments: Tensor | None
+    """Owns the model, the co-learner, the context, the graph reader, each step's norms and the parts' tensors."""
 
     def __init__(
         self, model: nn.Module, method: Method, head: str | Literal[False] | None, co_learner: CoLearner | None
     ) -> None:
         super().__init__()
         check_model(model)
+        self.parts = nn.ModuleDict()  # First, since a checkpoint's optimiser knows parameters by their order.
         self.model = model
         self.head_name = _find_head(model, head)
         self.head_is_confirmed = head is not None or is_built_in(model)
@@ -47,30 +49,38 @@ class MetaModel(nn.Module):
         frozen = {id(layer.running_mean) for layer in model.modules() if is_tracking_norm(layer) and not layer.training}
         self.frozen_norms = tuple(name for name, buffer in self.named_buffers() if id(buffer) in frozen)
         """The stored means of the norms that keep their statistics, whatever the mode."""
-        self.uses_head = method.head != "linear" or method.adapts in ("head", "body")
+        self.resting_at_first: tuple[str, ...] | None = tuple(
+            name for name, layer in model.named_modules() if not layer.training
+        )
+        """The layers that came in `eval()` mode, until the model has run and shown which norms that freezes."""
+        self.uses_head = method.needs_classes or any(part.reads_features for part in method.parts.values())
+        self.users_parts = tuple(part for role in IN_TASK if not (part := method.parts[role]).is_built_in)
+        """With these among its attributes the engine knows that a task runs the user's Python, and follows that."""
         self.co_learner = self.co_reads = None
         if method.co_learner is not None:
             self.co_learner, self.co_reads = co_learner or co_learner_for(model) or self._linear_co_learner()
             require_known("layer", self.co_reads, dict(model.named_modules()))
         elif co_learner is not None:
             raise FlatshotError(f"a co-learner was given, but {method.name} has none; add co_learner=γ to the method")
-        self.context = Context(model, method.context_size) if method.adapts == "context" else None
+        self.context = method.adapts.context_for(model)
         self.reader = GraphReader(model, method) if method.subgraphs or method.scales_features else None
-        self.rates = self.step_norms = None
-        own = dict(self.named_parameters())
-        if method.step_norms:
-            norms = [own[name].detach().flatten() for name in self.norm_names()]
-            if norms:
-                self.step_norms = nn.Parameter(torch.cat(norms).repeat(method.inner_steps - 1, 1))
-        if method.rates != "fixed":
-            tensors = own | dict(self.named_buffers())
-            sizes = [tensors[name].numel() for name in self.adapted_names(method)]
-            shape = (sum(sizes),) if method.rates == "per-weight" else (method.inner_steps, len(sizes))
-            self.rates = nn.Parameter(torch.full(shape, method.inner_lr, dtype=torch.float64))
-        self.register_buffer("moments", None)
-        if isinstance(method.solver, Reptile):
-            self.moments = self.first_trainable().new_zeros(1 + sum(own[name].numel() for name in self.names_in(model)))
-        self._follow(self.first_trainable())
+        self.step_norms = None
+        if method.step_norms and (norms := [self.get_parameter(name).detach().flatten() for name in self.norm_names()]):
+            self.step_norms = nn.Parameter(torch.cat(norms).repeat(method.inner_steps - 1, 1))
+        for role in (*IN_TASK, *IN_LOOP, *OUTSIDE):  # Those outside see the tensors of the others.
+            if (part := method.parts[role]).has_tensors:
+                self.parts[role] = PartTensors(part, self.setup_for(role, method))
+        for addition in (self.co_learner, self.context, self.reader, self.parts):
+            if addition is not None:
+                addition.to(self.first_trainable())
+
+    def decisions(self) -> dict[str, Any]:
+        """What running the model has settled, as a run keeps it."""
+        norms = list(self.frozen_norms)
+        return {"head": self.head_name, "head_is_confirmed": self.head_is_confirmed, "frozen_norms": norms}
+
+    def restore_decisions(self, saved: Mapping[str, Any]) -> None:
+        self.head_is_confirmed, self.frozen_norms = saved["head_is_confirmed"], tuple(saved["frozen_norms"])
 
     def first_trainable(self) -> Tensor:
         """Its device and dtype are everyone's."""
@@ -78,14 +88,6 @@ class MetaModel(nn.Module):
             if parameter.requires_grad:
                 return parameter
         raise FlatshotError("the model has no trainable parameter")
-
-    def _follow(self, like: Tensor) -> None:
-        """Move what was added to the model's device and dtype."""
-        for part in (self.co_learner, self.context, self.reader):
-            if part is not None:
-                part.to(like)
-        if self.rates is not None:
-            self.rates.data = self.rates.data.to(like)
 
     @property
     def head(self) -> nn.Module:
@@ -115,45 +117,71 @@ class MetaModel(nn.Module):
 
     def adapted_names(self, method: Method) -> list[str]:
         """What the inner loop changes: first what starts from θ, and then `task_made_names`."""
-        names = [] if method.is_metric or method.adapts == "context" else self.names_in(self.model)
-        if method.adapts in ("head", "body"):
-            head = self.names_in(self.head)
-            names = [name for name in names if (name in head) == (method.adapts == "head")]
-        if method.adapts == "no-norm" or method.step_norms:
-            norms = self.norm_names()
-            names = [name for name in names if name not in norms]
-        if method.co_mode == "adapts":
+        if method.is_metric:
+            return []
+        parameters = _Parameters(self)
+        chosen = set(method.adapts.select(parameters))
+        for name in sorted(chosen - set(parameters.all)):
+            require_known("trainable parameter", name, parameters.all)
+        if method.step_norms:
+            chosen -= set(parameters.norms)
+        names = [f"model.{name}" for name in parameters.all if name in chosen]
+        if method.co_mode.adapts:
             names += self.names_in(self.co_learner)
         made = self.task_made_names(method)
         names = [name for name in names if name not in made] + made
-        if not names and not method.is_metric:
-            raise FlatshotError(f"{method.name} adapts the {method.adapts}, which has no trainable parameter here")
+        if not names:
+            raise FlatshotError(f"{method.name} adapts the {method.adapts.kind}, which has no trainable parameter here")
         return names
 
     def task_made_names(self, method: Method) -> list[str]:
-        """What each task starts afresh: the context, from zero, and then the head, from class means."""
+        """What each task starts afresh: the context, from zero, and then the head, from the support set."""
         names = ["context.vector"] if self.context is not None else []
-        if method.head == "class-means":
+        if method.starts_head:
             head = self.linear_head()
             own = {id(parameter): name for name, parameter in self.named_parameters()}
             if head.bias is None:
-                raise FlatshotError("a head that starts from class means needs a bias")
+                raise FlatshotError("a head that starts from the support set needs a bias")
             names += [own[id(head.weight)], own[id(head.bias)]]
         return names
 
-    def require_additions_fit(self, method: Method, adapted: Layout, norms: list[str]) -> None:
-        """Learned rates, per-step norms and moments were laid out for the weights that the model had at first."""
-        per_tensor, per_weight = method.rates == "per-step", method.rates == "per-weight"
-        for addition, size in [
-            (self.rates if per_tensor or per_weight else None, len(adapted.names) if per_tensor else adapted.size),
-            (self.step_norms, sum(self.get_parameter(name).numel() for name in norms)),
-            (self.moments if isinstance(method.solver, Reptile) else None, adapted.size + 1),
-        ]:
-            if addition is not None and addition.shape[-1] != size:
-                raise FlatshotError(
-                    f"the model's trainable parameters have changed, and {method.name} keeps values for each of the "
-                    "earlier ones; make a new Learner"
-                )
+    def sections(self, method: Method) -> Sections:
+        trainable = {name: parameter for name, parameter in self.named_parameters() if parameter.requires_grad}
+        tensors: dict[str, Tensor] = dict(trainable)
+        adapted, made = self.adapted_names(method), self.task_made_names(method)
+        if made:
+            tensors |= dict(self.named_parameters()) | dict(self.named_buffers())
+        norms = self.norm_names() if self.step_norms is not None else []
+        of_steps = ["step_norms"] * ("step_norms" in trainable)
+        in_loop = [name for name in trainable if name.startswith(_LOOP_PARTS)]
+        taken = {*adapted, *norms, *of_steps, *in_loop}
+        shared = norms + [name for name in trainable if name not in taken]
+        if self.step_norms is not None and self.step_norms.shape[1] != Layout.of(tensors, norms).size:
+            raise FlatshotError(
+                f"the model's trainable norms have changed, and {method.name} keeps values for each of the earlier "
+                "ones; make a new Learner"
+            )
+        groups = adapted[: len(adapted) - len(made)], shared, of_steps, in_loop, adapted
+        return Sections(*(Layout.of(tensors, names) for names in groups))
+
+    def setup_for(self, role: str, method: Method, sections: Sections | None = None, ways: int = 0) -> Setup:
+        """What the part in this role sees. With `ways`, once the head is resized to that many classes."""
+        sections = sections or self.sections(method)
+        head = None if self.head_name is None else self.head
+        sizes = (head.in_features, ways or head.out_features) if isinstance(head, nn.Linear) else None
+        weights = sections.adapted_for(ways)
+        if role in OUTSIDE:
+            weights = sections.movable if role == "outer" else sections.theta
+        return Setup(in_models_names(weights), sizes, method.inner_lr, method.inner_steps)
+
+    def lend(self, role: str, part: AnyPart, tensors: Mapping[str, Tensor], *rows: int) -> AnyPart:
+        """`part`, with its own among `tensors`, and with a copy of its state for each of the `rows`."""
+        return self.tensors_of(role).lend(part, f"parts.{role}", tensors, *rows) if part.has_tensors else part
+
+    def tensors_of(self, role: str) -> PartTensors:
+        own = self.parts[role]
+        assert isinstance(own, PartTensors)
+        return own
 
     @contextmanager
     def bare(self) -> Iterator[None]:
@@ -207,6 +235,23 @@ class MetaModel(nn.Module):
         count = itertools.count(1)
         with self.head.register_forward_hook(lambda *_: in_place_of_head if next(count) == head_calls else None):
             return self._call(x, context)[0]
+
+
+class _Parameters:
+    def __init__(self, meta_model: MetaModel) -> None:
+        self._meta_model = meta_model
+        self.all = self._in(meta_model.model)
+
+    @property
+    def head(self) -> list[str]:
+        return self._in(self._meta_model.head)
+
+    @property
+    def norms(self) -> list[str]:
+        return self._in(*filter(is_norm, self._meta_model.model.modules()))
+
+    def _in(self, *layers: nn.Module) -> list[str]:
+        return [name.removeprefix("model.") for name in self._meta_model.names_in(*layers)]
 
 
 def _writes_to(output: Any) -> int:

@@ -1,60 +1,145 @@
 """What is computed from one task: its predictions and losses. The engine batches and differentiates these."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from flatshot.core import prng
-from flatshot.core.episodes import Examples
+from flatshot.core.errors import FlatshotError
 from flatshot.engine import Task
+from flatshot.methods.heads import Head, Linear, Support
+from flatshot.methods.inner_losses import InnerLoss, TaskLoss
+from flatshot.methods.meta_model import MetaModel, Outputs
+from flatshot.methods.part_tensors import flat_state
 
 # Stands for the logit of a class with no example. Minus infinity would make its gradient NaN.
 _IMPOSSIBLE = -1e9
 
 
 @dataclass(frozen=True)
-class SupportLoss:
-    """S, plus γ times the co-learner's own. With `minibatch`, on that many examples drawn afresh at each step."""
+class PartFunction:
+    """Something that one part of the method computes from a task."""
 
-    co_weight: float = 0.0
-    minibatch: int | None = None
+    role: ClassVar[str]
+    part: Any
 
     def __call__(self, task: Task) -> Tensor:
-        task = task.for_loss()
+        return self.compute(task, self.lent(task))
+
+    def lent(self, task: Task) -> Any:
+        return _meta_model(task).lend(self.role, self.part, task.tensors)
+
+    def compute(self, task: Task, part: Any) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class StateAfter:
+    """The flat state that a part is left with by one call."""
+
+    function: PartFunction
+
+    def __call__(self, task: Task) -> Tensor:
+        self.function.compute(task, part := self.function.lent(task))
+        return flat_state(part, _meta_model(task).tensors_of(self.function.role).state)
+
+
+@dataclass(frozen=True)
+class SupportLoss(PartFunction):
+    """S, plus γ times the co-learner's own. With `minibatch`, on that many examples drawn afresh at each step."""
+
+    role: ClassVar[str] = "inner_loss"
+    part: InnerLoss = field(default_factory=TaskLoss)
+    adapted: tuple[str, ...] = ()
+    co_weight: float = 0.0
+    minibatch: int | None = None
+    step: int | None = None
+
+    def compute(self, task: Task, part: InnerLoss) -> Tensor:
+        task = task.for_loss() if part.takes_padding else task.for_loss().unpadded()
         if self.minibatch is not None and self.minibatch < len(task.support.y):
             ranks = prng.uniform(prng.derive(task.key, 2), len(task.support.y))
             if task.support.mask is not None:
                 ranks = ranks + task.support.mask
             task = task.with_support(ranks.topk(self.minibatch).indices)
-        outputs = task.support_outputs
-        loss: Tensor = task.loss(outputs.prediction, task.support, outputs.structured)
+        support, outputs = _SupportPass(task, self.adapted, self.step), task.support_outputs
+        with task.network.running_method(task.key):
+            loss = part.value(support)
+        if loss is not support.loss:
+            _require_shape(loss, (), f"{part.kind}.value")
         if self.co_weight:
             loss = loss + self.co_weight * task.loss(outputs.co_prediction, task.support, outputs.structured)
         return loss
 
 
+class _SupportPass:
+    def __init__(self, task: Task, adapted: tuple[str, ...], step: int | None) -> None:
+        self._task, self._adapted, self._step = task, adapted, step
+        self.outputs, self.labels = task.support_outputs.prediction, task.support.y
+        self.loss = task.loss(self.outputs, task.support, task.support_outputs.structured)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        spec, outputs = self._task.network.loss.spec, self.outputs
+        if self.labels.numel() == outputs.numel():
+            return self.labels.reshape(outputs.shape).to(outputs.dtype)
+        if spec is None or spec.kind != "classes":
+            raise FlatshotError("the inner loss reads targets in the outputs' shape, which these have not; read labels")
+        one_hot = self.labels[..., None] == torch.arange(outputs.shape[spec.class_axis], device=outputs.device)
+        return one_hot.movedim(-1, spec.class_axis).to(outputs.dtype)
+
+    @property
+    def features(self) -> Tensor:
+        return support_features(self._task)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {name.removeprefix("model."): self._task.tensors[name] for name in self._adapted}
+
+    @property
+    def step(self) -> int:
+        if self._step is None:
+            raise FlatshotError("the inner loss reads support.step, so its class must set reads_step = True")
+        return self._step
+
+
+def support_features(task: Task) -> Tensor:
+    features: Tensor | None = task.support_outputs.features
+    if features is None:
+        raise FlatshotError("a part of the method reads features, so its class must set reads_features = True")
+    return features
+
+
 @dataclass(frozen=True)
-class Prediction:
-    """The outputs for the queries, from the `linear` head, the `co-learner`, `prototypes` or `matching`."""
+class Prediction(PartFunction):
+    """The outputs for the queries: a metric head's scores, or else the model's own or the co-learner's."""
 
-    head: str = "linear"
+    role: ClassVar[str] = "head"
+    part: Head = field(default_factory=Linear)
     ways: int = 0
-    temperature: float = 1.0
+    by_co_learner: bool = False
 
-    def __call__(self, task: Task) -> Tensor:
+    def compute(self, task: Task, part: Head) -> Tensor:
+        if not part.is_metric:
+            return self.answer(part, task.query_outputs, None)
+        task = task if part.takes_padding else task.unpadded()
         # The queries' pass comes last, since a hook may keep what the loss then reads.
-        known: Any = task.support_outputs.features if self.head in ("prototypes", "matching") else None
-        outputs = task.query_outputs
-        if self.head == "prototypes":
-            return to_class_means(outputs.features, known, task.support, self.ways)
-        if self.head == "matching":
-            cosines = F.normalize(outputs.features, dim=1) @ F.normalize(known, dim=1).T
-            return _votes(cosines / self.temperature, _membership(task.support, self.ways))
-        prediction: Tensor = outputs.co_prediction if self.head == "co-learner" else outputs.prediction
-        return prediction
+        support, outputs = Support.of(support_features(task), task.support, self.ways), task.query_outputs
+        with task.network.running_method(task.key):
+            return self.answer(part, outputs, support)
+
+    def answer(self, head: Head, outputs: Outputs, support: Support | None) -> Tensor:
+        if support is None:
+            answer = outputs.co_prediction if self.by_co_learner else outputs.prediction
+            assert answer is not None
+            return answer
+        assert outputs.features is not None
+        scores = head.scores(outputs.features, support)
+        _require_shape(scores, (outputs.features.shape[0], self.ways), f"{head.kind}.scores")
+        return torch.where(support.one_hot.any(0), scores, _IMPOSSIBLE)
 
 
 @dataclass(frozen=True)
@@ -67,6 +152,8 @@ class QueryLoss:
 
     def __call__(self, task: Task) -> Tensor:
         task = task.for_loss()
+        if self.prediction.part.is_metric and not self.prediction.part.takes_padding:
+            task = task.unpadded()
         prediction, outputs = self.prediction(task), task.query_outputs
         loss: Tensor = task.loss(prediction, task.query, outputs.structured)
         if self.head_weight != 1:
@@ -81,38 +168,29 @@ class QueryLoss:
 
 
 @dataclass(frozen=True)
-class ClassMeanHead:
-    """The flat weight and bias of a linear layer that ranks classes by distance to their means."""
+class HeadStart(PartFunction):
+    """The flat weight and bias that the model's own head starts a task with."""
 
+    role: ClassVar[str] = "head"
     ways: int
 
-    def __call__(self, task: Task) -> Tensor:
-        weight, bias = _class_mean_head(task.support_outputs.features, task.support, self.ways)
-        return torch.cat([weight.flatten(), bias])
+    def compute(self, task: Task, part: Head) -> Tensor:
+        task = task if part.takes_padding else task.unpadded()
+        support = Support.of(support_features(task), task.support, self.ways)
+        with task.network.running_method(task.key):
+            weight, bias = part.start(support)
+        _require_shape(weight, (self.ways, support.features.shape[1]), f"{part.kind}.start, as the weight,")
+        _require_shape(bias, (self.ways,), f"{part.kind}.start, as the bias,")
+        return torch.cat([weight.flatten(), torch.where(support.one_hot.any(0), bias, _IMPOSSIBLE)])
 
 
-def to_class_means(features: Tensor, of_support: Tensor, support: Examples, ways: int) -> Tensor:
-    """Minus the squared distance from each of `features` to each class's mean."""
-    return F.linear(features, *_class_mean_head(of_support, support, ways)) - torch.sum(features**2, 1, keepdim=True)
+def _meta_model(task: Task) -> MetaModel:
+    meta_model = task.network.module
+    assert isinstance(meta_model, MetaModel)
+    return meta_model
 
 
-def _class_mean_head(features: Tensor, support: Examples, ways: int) -> tuple[Tensor, Tensor]:
-    """−‖f − c‖² is 2c·f − ‖c‖², up to a term that all classes share."""
-    membership = _membership(support, ways).to(features.dtype)
-    sizes = membership.sum(0)
-    means = membership.T @ features / sizes.clamp(min=1)[:, None]
-    return 2 * means, torch.where(sizes > 0, -means.square().sum(1), _IMPOSSIBLE)
-
-
-def _votes(similarities: Tensor, membership: Tensor) -> Tensor:
-    """Log-probabilities: a softmax over the support set, summed over each class."""
-    attention = similarities.exp()
-    votes = attention @ membership.to(attention.dtype)
-    present = membership.any(0)
-    return torch.where(present, (torch.where(present, votes, 1) / votes.sum(1, keepdim=True)).log(), _IMPOSSIBLE)
-
-
-def _membership(support: Examples, ways: int) -> Tensor:
-    """`[examples, ways]`: true where a real example belongs to a class."""
-    membership = support.y[:, None] == torch.arange(ways, device=support.y.device)
-    return membership if support.mask is None else membership & support.mask[:, None]
+def _require_shape(value: object, shape: tuple[int, ...], who: str) -> None:
+    if not isinstance(value, Tensor) or value.shape != shape:
+        given = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise FlatshotError(f"{who} must give a tensor of shape {list(shape)}, not {given}")

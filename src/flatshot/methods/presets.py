@@ -1,74 +1,11 @@
-"""The named methods."""
+"""The methods of the two papers, and those that they compare with."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
-from flatshot.core.errors import FlatshotError, require_known
-from flatshot.methods.directions import SAGM, SAM, Direction
-from flatshot.methods.method import PARTS, Method, make_part
-from flatshot.methods.solvers import Implicit, Reptile, Solver
+from flatshot.methods.directions import SAGM, SAM
+from flatshot.methods.registry import register
+from flatshot.methods.solvers import Implicit, Reptile
 
-
-class Preset(NamedTuple):
-    method: Method
-    summary: str
-    paper: str
-    own_settings: frozenset[str]
-    """The fields that it was registered with, which a data set's general defaults leave alone."""
-
-
-METHODS: dict[str, Preset] = {}
-
-
-def register(name: str, summary: str, paper: str = "", **parts: Any) -> None:
-    """Name a composition. `parts` are fields of `Method`; a data set's defaults fill in only the others."""
-    METHODS[name] = Preset(Method(name, **parts), summary, paper, frozenset(parts))
-
-
-def method(name: str, **settings: Any) -> Method:
-    """The named method, changed by `settings`: any field of `Method`, or of its directions and solver.
-
-    `inner`, `outer` and `solver` take a part or its name, such as `"sagm"`. `alpha` and `delta` set both levels, and
-    `inner_alpha`, `outer_delta` and so on set one. `co_learner=γ` adds CML.
-    """
-    require_known("method", name, METHODS)
-    chosen = METHODS[name].method
-    parts = {role: settings.pop(role, getattr(chosen, role)) for role in PARTS}
-    parts = {role: make_part(role, part) if isinstance(part, str) else part for role, part in parts.items()}
-    unused = set(settings) - _FIELDS
-    for role, part in parts.items():
-        # A setting for one level comes second, and so wins over one for both.
-        for prefix in ("", f"{role}_"):
-            own = {key: settings[prefix + key] for key in part.settings() if prefix + key in settings}
-            parts[role] = dataclasses.replace(parts[role], **own)
-            unused -= {prefix + key for key in own}
-    for key in sorted(unused):
-        require_known("setting", key, sorted(_FIELDS | part_settings()))
-        in_use = ", ".join(f"{role} is {part.kind}" for role, part in parts.items())
-        raise FlatshotError(f"{name} has no use for {key} ({in_use})")
-    return dataclasses.replace(chosen, **parts, **{key: settings[key] for key in settings.keys() & _FIELDS})
-
-
-def setting_types() -> dict[str, Any]:
-    """Every setting that `method` takes, with those of the parts imported so far, and its type annotation."""
-    fields = [
-        field for family in PARTS.values() for kind in family.kinds.values() for field in dataclasses.fields(kind)
-    ]
-    types = {field.name: field.type for field in (*fields, *dataclasses.fields(Method)) if field.name != "name"}
-    types |= {name: types[name.partition("_")[2]] for name in part_settings() - types.keys()}
-    return types | dict.fromkeys(PARTS, str)
-
-
-def part_settings() -> set[str]:
-    """Every setting that some direction or solver takes."""
-
-    def of(family: type[Direction | Solver]) -> set[str]:
-        return {field.name for kind in family.kinds.values() for field in dataclasses.fields(kind)}
-
-    return of(Solver) | {prefix + key for key in of(Direction) for prefix in ("", "inner_", "outer_")}
-
-
-_FIELDS = {field.name for field in dataclasses.fields(Method)} - {"name"}
 _MAML, _SHARP, _CML = "Finn et al., 2017", "Abbas et al., 2022", "Cooperative Meta-Learning, UAI 2024"
 _DGS = "DGS-MAML, 2025"
 
@@ -111,6 +48,6 @@ register("protonet", "Nearest class mean", "Snell et al., 2017", head="prototype
 register("matchingnet", "Attention over the support set", "Vinyals et al., 2016", head="matching", inner_steps=0)
 register("proto-maml", "MAML with a head started from class means", "Triantafillou et al., 2020", head="class-means")
 
-_ON_GRAPHS = {"first_order": True, "inner_lr": 0.05, "inner_steps": 20}
+_ON_GRAPHS: dict[str, Any] = {"first_order": True, "inner_lr": 0.05, "inner_steps": 20}
 register("g-meta", "Classifies a node by its 2-hop subgraph", "Huang and Zitnik, 2020", subgraphs=True, **_ON_GRAPHS)
 register("amm-gnn", "Scales a graph's features for each task", "Wang et al., 2020", scales_features=True, **_ON_GRAPHS)

@@ -3,52 +3,44 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from flatshot.core.errors import FlatshotError
-from flatshot.methods.parts import Part
-
-
-class InnerLoop(Protocol):
-    """A batch of tasks as a solver sees it. Weights are `[tasks, P]`, and autograd differentiates through it all."""
-
-    start: Tensor
-    steps: int
-    moments: Tensor
-    """Reptile's: the moving averages of each squared gradient, and of 1 to correct their bias. Otherwise empty."""
-
-    def shared(self, step: int) -> Tensor:
-        """The weights that do not adapt."""
-
-    def gradient(self, weights: Tensor, step: int, minibatch: int | None = None) -> Tensor:
-        """The gradient of the support loss S."""
-
-    def curvature(self, weights: Tensor, vector: Tensor) -> tuple[Tensor, Tensor]:
-        """The derivatives of ⟨∇S, vector⟩ in the adapted and in the shared weights."""
-
-    def direction(self, gradient_at: Callable[[Tensor], Tensor], weights: Tensor) -> Tensor:
-        """The method's inner direction."""
-
-    def descend(self, weights: Tensor, direction: Tensor, step: int) -> Tensor:
-        """w − β · direction."""
+from flatshot.methods.loop import InnerLoop
+from flatshot.methods.parts import Composition, Count, NonNegative, Part, Setup
 
 
 @dataclass(frozen=True)
 class Solver(Part):
-    outer_optimizer: ClassVar[type[torch.optim.Optimizer]] = torch.optim.Adam
+    """The inner loop. Subclass it and write `adapt`."""
+
+    unrolls: ClassVar[bool] = True
+    """Whether the meta-gradient is the true one, through every step."""
+    is_second_order: ClassVar[bool] = True
+    """Whether the model must be twice differentiable."""
+    outer_optimizer: ClassVar[Callable[..., torch.optim.Optimizer]] = torch.optim.Adam
+    """With `outer_lr` and `schedule`, what a learner uses unless it is given its own."""
+    outer_lr: ClassVar[float] = 0.001
+    schedule: ClassVar[str] = "cosine"
 
     def adapt(self, loop: InnerLoop) -> Iterator[Tensor]:
-        """The weights after each step. The outer loss is taken at the last."""
+        """The `[tasks, P]` weights after each step. The outer loss is taken at the last."""
         raise NotImplementedError
+
+    def outer_loss(self, loop: InnerLoop, adapted: Tensor) -> Tensor | None:
+        """`[tasks]`: what is meta-learned on, or `None` for the query loss."""
+        return None
 
 
 @dataclass(frozen=True)
 class Unrolled(Solver):
-    """MAML's inner loop (Finn et al., 2017): w ← w − β · direction, differentiated step by step."""
+    """w ← w − β · direction, differentiated step by step ([Finn et al., 2017](https://arxiv.org/abs/1703.03400))."""
+
+    takes_rows: ClassVar[bool] = True
 
     def adapt(self, loop: InnerLoop) -> Iterator[Tensor]:
         weights = loop.start
@@ -60,35 +52,66 @@ class Unrolled(Solver):
 
 @dataclass(frozen=True)
 class Reptile(Solver):
-    """Adam with β₁ = 0 on minibatches (Nichol et al., 2018). The outer direction is θ − A(θ), and reads no query.
+    """Adam with β₁ = 0 on minibatches ([Nichol et al., 2018](https://arxiv.org/abs/1803.02999)).
 
-    Adam's state lasts from one outer step to the next. A fresh one would step by the gradient's sign, whose mean over
-    tasks is not the mean gradient, and training would drift.
+    The outer direction is θ − A(θ), and reads no query. Adam's state lasts from one outer step to the next. A fresh one
+    would step by the gradient's sign, whose mean over tasks is not the mean gradient, and training would drift.
+
+    Args:
+        minibatch: How many support examples each step draws.
     """
 
-    minibatch: int = 10
-    outer_optimizer = torch.optim.SGD
+    minibatch: Count = 10
+    unrolls: ClassVar[bool] = False
+    is_second_order: ClassVar[bool] = False
+    outer_optimizer: ClassVar[Callable[..., torch.optim.Optimizer]] = torch.optim.SGD
+    outer_lr: ClassVar[float] = 1.0
+    schedule: ClassVar[str] = "linear"
+
+    def initial_state(self, setup: Setup) -> dict[str, Tensor]:
+        """The moving averages of each squared gradient and, to correct their bias, of 1."""
+        return {"moments": torch.zeros(setup.size + 1)}
 
     def adapt(self, loop: InnerLoop) -> Iterator[Tensor]:
         weights = loop.start.detach()
         for step in range(loop.steps):
             with torch.no_grad():
                 direction = loop.direction(partial(loop.gradient, step=step, minibatch=self.minibatch), weights)
-                loop.moments = loop.moments.lerp(F.pad(direction.square(), (0, 1), value=1), 0.001)
-                spread = (loop.moments[:, :-1] / loop.moments[:, -1:]).sqrt() + 1e-8
+                moments = self.state["moments"].lerp_(F.pad(direction.square(), (0, 1), value=1), 0.001)
+                spread = (moments[:, :-1] / moments[:, -1:]).sqrt() + 1e-8
                 weights = loop.descend(weights, direction / spread, step)
             yield weights
+
+    def outer_loss(self, loop: InnerLoop, adapted: Tensor) -> Tensor:
+        return (loop.start - adapted).square().sum(1) / 2
+
+    def objections(self, method: Composition) -> Iterator[str]:
+        if method.co_learner is not None:
+            yield "a co-learner adds to the query loss, and Reptile has none"
+        if not method.adapts_everything:
+            yield "Reptile learns only where the weights start, so all of them must adapt from there"
 
 
 @dataclass(frozen=True)
 class Implicit(Solver):
-    """iMAML (Rajeswaran et al., 2019): w* minimises S + (λ/2)‖w − θ‖², and the meta-gradient is (I + ∇²S/λ)⁻¹∇Q.
+    """iMAML ([Rajeswaran et al., 2019](https://arxiv.org/abs/1909.04630)).
 
-    `proximal` is λ. The inverse is applied by `cg_steps` steps of conjugate gradients.
+    w* minimises S + (λ/2)‖w − θ‖², and the meta-gradient is (I + ∇²S/λ)⁻¹∇Q.
+
+    Args:
+        proximal: λ.
+        cg_steps: The steps of conjugate gradients that apply the inverse.
     """
 
-    proximal: float = 2.0
-    cg_steps: int = 5
+    proximal: NonNegative = 2.0
+    cg_steps: Count = 5
+    unrolls: ClassVar[bool] = False
+    not_tuned: ClassVar[tuple[str, ...]] = ("proximal",)
+    takes_rows: ClassVar[bool] = True
+
+    def objections(self, method: Composition) -> Iterator[str]:
+        if method.first_order:
+            yield "the implicit gradient is second-order by definition; try fomaml"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -105,7 +128,7 @@ class Implicit(Solver):
             )
             if shared.numel() == 0:
                 return solution, torch.zeros_like(shared)
-            return solution, -loop.curvature(weights, solution)[1] / self.proximal
+            return solution, loop.curvature(weights, -solution / self.proximal)[1]
 
         weights, shared = loop.start, loop.shared(0)
         with torch.no_grad():

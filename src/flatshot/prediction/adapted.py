@@ -1,196 +1,99 @@
 """A model after its inner loop, with everything that it took from the support set held still."""
 
-import dataclasses
-import threading
-from dataclasses import dataclass
-from functools import partial
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from flatshot.core.episodes import Episodes, Nested, map_tensors
-from flatshot.core.errors import FlatshotError
-from flatshot.engine import Batch, Engine, Loss, Network, Task
+from flatshot.core.episodes import Episodes, Examples, Nested, map_tensors
+from flatshot.core.turns import Turns
+from flatshot.engine import Engine, Loss, Network
+from flatshot.engine.copies import independent_copy
 from flatshot.engine.kernels.norms import Moments, Statistics
 from flatshot.engine.runtime.precision import arithmetic
-from flatshot.engine.runtime.workload import Job
-from flatshot.engine.snapshot import Snapshot
-from flatshot.methods import Method, Reptile
-from flatshot.methods.bilevel import Adaptation, AfterAdapting, Bilevel
+from flatshot.methods import Support
+from flatshot.methods.adaptable import Adaptable
+from flatshot.methods.adaptation import AfterAdapting
 from flatshot.methods.meta_model import MetaModel, Outputs
 from flatshot.methods.objectives import Prediction
-from flatshot.methods.solvers import Unrolled
 
-if TYPE_CHECKING:
-    from flatshot.training.learner import Learner
-
-# A pass lends its weights to the learner's own layers, so two must not overlap.
-_ONE_AT_A_TIME = threading.RLock()
-_MEANS_MARGIN = 2.0
-"""The logit by which a class's mean leads a typical other one's. Chosen on validation classes."""
+_KEY = torch.zeros((), dtype=torch.int64)
 
 
 @dataclass(frozen=True)
 class Adapted:
     """Computes a query's outputs from that query alone, whichever norm the run was trained with."""
 
-    assembly: MetaModel
-    """Only its layers are used. The values are those of `weights`."""
+    meta_model: MetaModel
+    """A copy that no learner has. It computes with `weights`."""
     norm: str
     prediction: Prediction
     weights: dict[str, Tensor]
     support: dict[str, Tensor]
     """Each batch norm's statistics and, for a method that compares them, the examples' features and classes."""
-    snapshot: Snapshot
-    """Of the assembly, whose layers may train on."""
+    _turns: Turns = field(default_factory=Turns, repr=False, compare=False)
 
+    @torch.no_grad()
     def __call__(self, x: Nested) -> Tensor:
-        support = self.support
-        given = [Moments(*support[name].unbind()) for name in sorted(support) if name.startswith("norm")]
-        task = SimpleNamespace(
-            query_outputs=self.run(x, Statistics(self.norm, None, given)),
-            support_outputs=SimpleNamespace(features=support.get("features")),
-            support=SimpleNamespace(y=support.get("classes"), mask=None),
-        )
-        return self.prediction(cast(Task, task))
+        kept, prediction = self.support, self.prediction
+        given = [Moments(*kept[name].unbind()) for name in sorted(kept) if name.startswith("norm")]
+        with self._turns, arithmetic("full", self.device):
+            outputs = self.run(x, Statistics(self.norm, None, given))
+            if not prediction.part.is_metric:
+                return prediction.answer(prediction.part, outputs, None)
+            support = Support.of(kept["features"], Examples(None, kept["classes"]), prediction.ways)
+            with self._network.running_method(_KEY):
+                return prediction.answer(self.meta_model.lend("head", prediction.part, self.weights), outputs, support)
 
     @property
     def device(self) -> torch.device:
         return next(iter(self.weights.values())).device
 
+    @property
+    def _network(self) -> Network:
+        return Network(self.meta_model, Loss(), self.norm, training=False, frozen_norms=self.meta_model.frozen_norms)
+
     @torch.no_grad()
     def run(self, x: Nested, statistics: Statistics) -> Outputs:
-        key = torch.zeros((), dtype=torch.int64)
-        with _ONE_AT_A_TIME, self.snapshot.restored(), arithmetic("full", self.device):
-            network = Network(self.assembly, Loss(), self.norm, training=False, frozen_norms=self.assembly.frozen_norms)
-            with network.using(self.weights, statistics, key):
-                outputs: Outputs = self.assembly(map_tensors(torch.clone, x), None)
+        with self._turns, arithmetic("full", self.device), self._network.using(self.weights, statistics, _KEY):
+            outputs: Outputs = self.meta_model(map_tensors(torch.clone, x), None)
         return outputs
 
 
-def adapt_to(learner: "Learner", method: Method, x: Nested, y: Tensor, predict_with: str) -> Adapted:
-    """Run `method`'s inner loop, from the learner's weights, on one support set."""
-    norm = "running" if learner.norm == "running" else "support"
-    twin = _shallow_copy(learner, method=method, norm=norm, engine=Engine("plain"))
-    twin.assembly = with_features(learner.assembly) if method.head != "linear" else learner.assembly
-    examples = map_tensors(lambda tensor: tensor[None], (x, y))
-    with _ONE_AT_A_TIME:
-        problem, workload, theta = twin.prepare(Episodes(*examples, *examples), training=False)
-        job: Job = AfterAdapting(problem, method.steps_at_test, None)
-        if method.head == "class-means" != learner.method.head:
-            job = partial(_after_widening, problem, learner.assembly.linear_head())
-        own, shared = workload.rows(job, theta)
-    weights = workload.network.tensors | problem.partition.shared.unflatten(shared[0])
-    weights |= problem.partition.adapted.unflatten(own[0])
-    weights = {name: tensor.detach().clone() for name, tensor in weights.items()}
+def own_copy(adaptable: Adaptable) -> Adaptable:
+    """With layers of its own, a norm that keeps queries apart, and no tracing, which one task never repays."""
+    meta_model, loss = independent_copy((adaptable.meta_model, adaptable.loss))
+    norm = "running" if adaptable.norm == "running" else "support"
+    return replace(adaptable, meta_model=meta_model, loss=loss, norm=norm, engine=Engine("plain"))
 
-    prediction = problem.prediction if predict_with == "head" else Prediction("co-learner")
-    with _ONE_AT_A_TIME:
-        adapted = Adapted(twin.assembly, norm, prediction, weights, {}, Snapshot.of(twin.assembly.modules()))
-    statistics = Statistics(norm, None)
+
+def as_episode(x: Nested, y: Tensor) -> Episodes:
+    """The examples as one task's support set. They are its queries too, on which the engine tries the model."""
+    examples = map_tensors(lambda tensor: tensor.detach()[None], (x, y))
+    return Episodes(*examples, *examples)
+
+
+def adapt_to(own: Adaptable, x: Nested, y: Tensor, *, by_co_learner: bool = False) -> Adapted:
+    """Run the inner loop on one support set. `own` comes from `own_copy`, and the result keeps its layers."""
+    # As in training, a model that reads weights from elsewhere is refused: those would be the learner's, unadapted.
+    problem, workload, theta = own.prepare(as_episode(x, y), training=False, trains=True)
+    rows, shared = workload.rows(AfterAdapting(problem, own.method.steps_at_test, None), theta)
+    weights = workload.network.tensors | problem.partition.shared.unflatten(shared[0])
+    weights |= problem.partition.adapted.unflatten(rows[0])
+    weights = {name: tensor.detach() for name, tensor in weights.items()}
+
+    prediction = Prediction(by_co_learner=True) if by_co_learner else problem.prediction
+    adapted, statistics = Adapted(own.meta_model, own.norm, prediction, weights, {}), Statistics(own.norm, None)
     features = adapted.run(x, statistics).features
     support = {f"norm{number:05}": torch.stack(moments) for number, moments in enumerate(statistics.measured)}
-    if method.is_metric and features is not None:
+    if own.method.is_metric and features is not None:
         support |= {"features": features, "classes": y}
-    return dataclasses.replace(adapted, support=support)
+    return replace(adapted, support=support)
 
 
-@torch.no_grad()
-def _after_widening(problem: Bilevel, trained: nn.Linear, batch: Batch, theta: Tensor) -> tuple[Tensor, Tensor]:
-    """The inner loop, from a head with more outputs than were trained: the trained ones in turn, plus class means.
-
-    The body has learned to adapt under the trained outputs, and the means tell apart the classes that share one.
-    Features that were not trained for distances have any scale, so the distance between the means is taken as the unit.
-    """
-    loop, ways = Adaptation(problem, batch, theta, problem.method.steps_at_test), problem.ways
-    size = ways * (trained.in_features + 1)
-    body, from_means = loop.start[0, :-size], loop.start[0, -size:]
-    distance = torch.pdist(from_means[:-ways].view(ways, -1) / 2).square().mean().clamp(min=1e-12)
-    rows = torch.arange(ways) % trained.out_features
-    head = torch.cat([trained.weight[rows].flatten(), trained.bias[rows]]) + _MEANS_MARGIN * from_means / distance
-    loop.start = torch.cat([body, head])[None]
-    weights = loop.finish()
-    return weights.adapted, weights.shared[None]
-
-
-def inspected(learner: "Learner", x: Nested, y: Tensor) -> "Learner":
-    """A twin of a learner that has seen no episodes, which has decided on these examples what its targets are."""
-    twin: Learner = _shallow_copy(learner)
-    twin.assembly, twin.loss = _shallow_copy(learner.assembly), Loss(learner.loss.function)
-    twin.loss.written_for = learner.loss.written_for
-    examples = map_tensors(lambda tensor: tensor[None], (x, y.to(learner.device)))
-    with _ONE_AT_A_TIME:
-        twin.loss.spec = twin.inspect(Episodes(*examples, *examples))._replace(is_episodic=True)
-    return twin
-
-
-def output_shape(learner: "Learner", x: Nested) -> list[int]:
+def output_shape(own: Adaptable, x: Nested) -> list[int]:
     """Of the model's outputs for one input."""
-    with _ONE_AT_A_TIME, learner.assembly.bare():
-        untouched = Adapted(
-            learner.assembly,
-            learner.norm,
-            Prediction(),
-            tensors_of(learner),
-            {},
-            Snapshot.of(learner.assembly.modules()),
-        )
-    two = map_tensors(lambda each: each[:2], x)
-    return list(untouched.run(two, Statistics(learner.norm, None)).prediction.shape[1:])
-
-
-def tensors_of(learner: "Learner") -> dict[str, Tensor]:
-    return learner.network(training=False).tensors
-
-
-def for_more_classes(learner: "Learner") -> Method:
-    """The learner's method, with a head that is made from the support set and so suits any number of classes."""
-    method, assembly = learner.method, learner.assembly
-    head = assembly.head_name and assembly.head
-    if (
-        not isinstance(head, nn.Linear)
-        or head.bias is None
-        or assembly.names_in(head) == assembly.names_in(assembly.model)
-    ):
-        return Method(method.name, head="prototypes", inner_steps=0)
-    # The co-learner has a fixed number of outputs, and Reptile's Adam is defined only for the model's own head.
-    solver = Unrolled() if isinstance(method.solver, Reptile) else method.solver
-    changed = dataclasses.replace(method, head="class-means", solver=solver, co_learner=None, co_mode="fixed")
-    if assembly.adapted_names(changed) != assembly.adapted_names(method):
-        return dataclasses.replace(changed, rates="fixed")  # Learned rates are laid out for other weights.
-    return changed
-
-
-def with_features(assembly: MetaModel) -> MetaModel:
-    """The same layers, also giving the head's input."""
-    twin: MetaModel = _shallow_copy(assembly, uses_head=True)
-    return twin
-
-
-def _shallow_copy(module: nn.Module, **changes: Any) -> Any:
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _modules=dict(module._modules), **changes)
-    return twin
-
-
-def needs_more_outputs(learner: "Learner", ways: int) -> bool:
-    """Whether `fit` trained a head of its own for fewer classes than `ways`."""
-    trained: int = (learner.origin and learner.origin.options.get("ways")) or ways
-    head = learner.assembly.head_name and learner.assembly.head
-    return learner.method.head == "linear" and ways > max(trained, getattr(head, "out_features", 0))
-
-
-def predict_one_by_one(
-    learner: "Learner", episodes: Episodes, *, inner_steps: int | None, norm: str, predict_with: str
-) -> Tensor:
-    """As `Learner.forward`, for more classes than the head has: each episode gets what a predictor would give."""
-    if norm == "transductive" or predict_with != "head" or episodes.context is not None:
-        raise FlatshotError("more ways than were trained need the head, a norm that is not transductive, and no graph")
-    method, episodes = for_more_classes(learner), episodes.to(learner.device, learner.assembly.first_trainable().dtype)
-    if inner_steps is not None and not method.is_metric:
-        method = dataclasses.replace(method, test_steps=inner_steps)
-    tasks = zip(episodes.support_x, episodes.support_y, episodes.query_x, strict=True)
-    twin = _shallow_copy(learner, norm=norm)
-    return torch.stack([adapt_to(twin, method, x, y, "head")(queries) for x, y, queries in tasks])
+    untouched = Adapted(own.meta_model, own.norm, Prediction(), own.network(training=False).tensors, {})
+    with own.meta_model.bare():
+        outputs = untouched.run(map_tensors(lambda each: each[:2], x), Statistics(own.norm, None))
+    return list(outputs.prediction.shape[1:])

@@ -3,89 +3,99 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flatshot.core.episodes import Nested, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError
+from flatshot.core.inputs import InputSpec, UnknownInputs
+from flatshot.core.targets import TargetSpec
 from flatshot.datasets.groups import beside
-from flatshot.prediction import targets as meanings
-from flatshot.prediction.adapted import adapt_to, for_more_classes, inspected, output_shape
-from flatshot.prediction.predictor import Predictor, reader_of
-from flatshot.prediction.readers import Items, Reader
-
-if TYPE_CHECKING:
-    from flatshot.training.learner import Learner
+from flatshot.methods.adaptable import Adaptable
+from flatshot.prediction import targets
+from flatshot.prediction.adapted import adapt_to, as_episode, output_shape, own_copy
+from flatshot.prediction.predictor import Predictor
+from flatshot.prediction.readers import Items, Reader, reader_for
+from flatshot.prediction.targets import OutputSpec
+from flatshot.prediction.widening import widened
 
 MOST_SUPPORT_VALUES = 50_000_000
 
 
-def adapt(learner: "Learner", examples: Any, y: Iterable[Any] | None, predict_with: str) -> Predictor:
-    method, reader = learner.method, reader_of(learner)
+def predictor_for(
+    trained: Adaptable,
+    inputs: InputSpec,
+    run: dict[str, Any],
+    examples: Any,
+    y: Iterable[Any] | None,
+    predict_with: str,
+) -> Predictor:
+    """See `Learner.adapt`. `run` is the learner's description."""
+    method, reader = trained.method, reader_for(inputs, trained.meta_model.first_trainable().dtype)
     method.require_predictor(predict_with)
     items = _labelled(reader, examples, y)
-    x = _support_inputs(reader, items, learner.device)
-    knows_its_labels = not (learner.loss.spec is None or learner.loss.spec.is_episodic or reader.inputs)
+    x, own = _support_inputs(reader, items, trained.device), own_copy(trained)
     # A table's values are each predicted beside an anchor.
-    as_read = beside(x, x[0]) if "scale" in reader.inputs.get("target", {}) else x
-    shape = output_shape(learner, as_read) if method.head == "linear" else []
-    if learner.loss.spec is None and method.head == "linear":
-        like = meanings.example_targets(reader.inputs, learner.loss, items.targets, math.prod(shape))
-        learner = inspected(learner, as_read, like)
-    elif learner.loss.spec is None:
-        learner = inspected(learner, x, meanings.read_new_classes(items.targets)[1])
+    as_read = beside(x, x[0]) if inputs.is_anchored else x
+    shape = [] if method.needs_classes else output_shape(own, as_read)
+    if (spec := own.loss.spec) is None:  # The learner has seen no episodes, so these examples decide.
+        if method.needs_classes:
+            episode = as_episode(x, targets.read_new_classes(items.targets)[1])
+        else:
+            episode = as_episode(as_read, targets.example_targets(inputs, own.loss, items.targets, math.prod(shape)))
+        spec = own.loss.spec = own.inspect(episode)._replace(is_episodic=True)
 
-    if method.head == "linear" and (trained := _as_trained(learner, reader.inputs, x, items.targets, shape)):
-        meaning, targets = trained
+    if not method.needs_classes and (as_trained := _as_trained(spec, inputs, x, items.targets, shape)):
+        output_spec, labels = as_trained
     else:
-        meaning, targets = meanings.read_new_classes(items.targets)
-        if method.head in ("linear", "matching"):  # These favour a class for having more examples.
-            rows = _evened(targets)
+        output_spec, labels = targets.read_new_classes(items.targets)
+        classes = output_spec.classes or []
+        if method.head.favours_large_classes:
+            rows = _evened(labels)
             _require_room(x, len(rows), " once the classes are evened out")
-            x, targets = map_tensors(lambda tensor: tensor[rows], (x, targets))
-        if method.head == "linear":
-            outputs, classes = shape[0], meaning.classes or []
-            if len(classes) > outputs or "group" in reader.inputs:
+            x, labels = map_tensors(lambda tensor: tensor[rows], (x, labels))
+        if not method.needs_classes:
+            if len(classes) > shape[0] or inputs.group_column is not None:
                 if predict_with != "head":
                     raise FlatshotError("the co-learner predicts for no more classes than it was trained on")
-                method = for_more_classes(learner)
-            elif knows_its_labels and meanings.read_numbered_classes(classes, outputs):
+                own = widened(own, len(classes))
+            elif not (spec.is_episodic or inputs.is_known) and targets.read_numbered_classes(classes, shape[0]):
                 # In the user's own episodes a label may always mean the same, so it keeps its output.
-                meaning = replace(meaning, outputs=list(map(int, classes)))
-                targets = torch.tensor(meaning.outputs)[targets]
+                output_spec = replace(output_spec, outputs=list(map(int, classes)))
+                labels = torch.tensor(output_spec.outputs)[labels]
 
-    adapted = adapt_to(learner, method, meaning.model_inputs(x), targets.to(learner.device), predict_with)
-    if learner.loss.is_users_own and meaning.classes and meaning.link is None:
+    by_co_learner = predict_with != "head"
+    adapted = adapt_to(own, output_spec.model_inputs(x), labels.to(own.device), by_co_learner=by_co_learner)
+    if own.loss.is_users_own and output_spec.classes and output_spec.link is None:
         scores = adapted(x).double()
-        meaning = replace(meaning, is_normalised=bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-4).all()))
-    meaning = replace(meaning, group=items.groups[0] if items.groups else None)
+        are_probabilities = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-4).all())
+        output_spec = replace(output_spec, is_normalised=are_probabilities)
+    output_spec = replace(output_spec, group=items.groups[0] if items.groups else None)
     blanks = map_tensors(torch.ones_like, reader.read(items.take([0, 0])))
-    return Predictor(adapted, reader, meaning, learner.describe(), blanks)
+    return Predictor(adapted, reader, output_spec, run | own.meta_model.decisions(), blanks)
 
 
 def _as_trained(
-    learner: "Learner", inputs: dict[str, Any], x: Nested, y: Any, shape: list[int]
-) -> tuple[meanings.OutputSpec, Tensor] | None:
+    spec: TargetSpec, inputs: InputSpec, x: Nested, y: Any, shape: list[int]
+) -> tuple[OutputSpec, Tensor] | None:
     """What the examples' targets are to the model's own outputs, unless they are classes that are new to it."""
-    spec = learner.loss.spec
-    assert spec is not None
     if spec.kind == "classes":
         if len(shape) > 1:
             raise FlatshotError("a predictor gives one class for each input; for tags, call the learner on Episodes")
         if spec.is_floating and isinstance(y[0], list):  # Each is a distribution over the outputs.
-            return meanings.OutputSpec(list(range(shape[0]))), meanings.read_values({}, x, y, shape[0])[1]
-        is_shared = not (spec.is_episodic or spec.ways or spec.is_floating or inputs)
-        return meanings.read_numbered_classes(y, shape[0]) if is_shared else meanings.read_shared_classes(inputs, y)
+            return OutputSpec(list(range(shape[0]))), targets.read_values(UnknownInputs(), x, y, shape[0])[1]
+        is_shared = not (spec.is_episodic or spec.ways or spec.is_floating or inputs.is_known)
+        return targets.read_numbered_classes(y, shape[0]) if is_shared else targets.read_shared_classes(inputs, y)
     if spec.kind == "binary":
-        meaning, targets = meanings.read_binary(inputs, spec, y, math.prod(shape))
-    elif spec.kind == "values" or "scale" in inputs.get("target", {}):
-        meaning, targets = meanings.read_values(inputs, x, y, math.prod(shape))
+        output_spec, labels = targets.read_binary(inputs, spec, y, math.prod(shape))
+    elif spec.kind == "values" or inputs.is_anchored:
+        output_spec, labels = targets.read_values(inputs, x, y, math.prod(shape))
     else:
-        meaning, targets = meanings.read_outputs(spec, y, shape)
-    is_as_trained = targets[0].numel() == math.prod(spec.shape)
-    return meaning, targets.reshape(-1, *spec.shape) if is_as_trained else targets
+        output_spec, labels = targets.read_outputs(spec, y, shape)
+    is_as_trained = labels[0].numel() == math.prod(spec.shape)
+    return output_spec, labels.reshape(-1, *spec.shape) if is_as_trained else labels
 
 
 def _labelled(reader: Reader, examples: Any, y: Iterable[Any] | None) -> Items:
@@ -99,7 +109,7 @@ def _labelled(reader: Reader, examples: Any, y: Iterable[Any] | None) -> Items:
         raise FlatshotError("there are no examples to adapt to")
     if len(groups := set(items.groups or ())) > 1:
         raise FlatshotError(
-            f"the examples are from {len(groups)} values of {reader.inputs['group']!r}, and a predictor serves one "
+            f"the examples are from {len(groups)} values of {reader.spec.group_column!r}, and a predictor serves one "
             "group; adapt to each in turn, or use `flatshot predict`, which does"
         )
     return items

@@ -1,11 +1,10 @@
 """The predictor: raw inputs in, class names or values out."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,26 +13,22 @@ from torch import Tensor
 
 from flatshot.core.episodes import Nested, map_tensors
 from flatshot.core.errors import FlatshotError
-from flatshot.engine.snapshot import Snapshot
-from flatshot.methods.objectives import Prediction
-from flatshot.prediction.adapted import Adapted, tensors_of, with_features
-from flatshot.prediction.readers import Items, Reader, reader_for
+from flatshot.prediction.adapted import Adapted
+from flatshot.prediction.export import export
+from flatshot.prediction.readers import Items, Reader
 from flatshot.prediction.targets import OutputSpec
 from flatshot.storage import runs
 
-if TYPE_CHECKING:
-    from flatshot.training.learner import Learner
-
-_SUPPORT = "support/"
+SUPPORT = "support/"
 
 
 @dataclass(frozen=True, repr=False)
 class Predictor:
-    """What `Learner.adapt` and `load_predictor` return. It stays as it is if the learner trains on."""
+    """What `Learner.adapt` and `load_predictor` return. It has its own copy of the model."""
 
     adapted: Adapted
     reader: Reader
-    meaning: OutputSpec
+    output_spec: OutputSpec
     run: dict[str, Any]
     """The learner's description."""
     blanks: tuple[Nested, ...]
@@ -42,10 +37,14 @@ class Predictor:
     @property
     def classes(self) -> list[Any] | None:
         """In the order of `predict_proba`'s columns; `None` if it predicts values."""
-        return self.meaning.classes
+        return self.output_spec.classes
 
     def predict(self, inputs: Any) -> NDArray[Any]:
-        """Each input's class, or its value in the target's own units. A blank text gets None, or NaN."""
+        """Each input's class, or its value in the target's own units. A blank text gets None, or NaN.
+
+        Args:
+            inputs: As suits the run: a folder, files, images, texts, a table, or an `[inputs, ...]` array.
+        """
         answers = self._answers(inputs)
         if self.classes is None:
             return answers
@@ -60,10 +59,10 @@ class Predictor:
 
     def _answers(self, inputs: Any) -> NDArray[Any]:
         items = inputs if isinstance(inputs, Items) else self.reader.gather(inputs)
-        group, groups = self.meaning.group, set(items.groups or ())
+        group, groups = self.output_spec.group, set(items.groups or ())
         if group is not None and (others := groups - self.reader.match_groups(groups, [group]).keys()):
             raise FlatshotError(
-                f"this predictor is adapted to {self.reader.inputs['group']} {self.meaning.group!r}, "
+                f"this predictor is adapted to {self.reader.spec.group_column} {self.output_spec.group!r}, "
                 f"and the inputs include {min(others)!r}; adapt to that group's own examples"
             )
         answers = torch.cat([self.answer(self.reader.prepare(each, self.adapted.device)) for each in items.batches()])
@@ -76,61 +75,34 @@ class Predictor:
 
     def answer(self, x: Nested) -> Tensor:
         """Probabilities or values, as float64, for inputs that are already prepared."""
-        return self.meaning.answers(self.adapted(self.meaning.model_inputs(x)).double())
+        return self.output_spec.answers(self.adapted(self.output_spec.model_inputs(x)).double())
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write it for `flatshot.load_predictor` and the command line. The folder must be new or empty."""
         runs.require_unused(Path(folder))
         if not all(isinstance(label, str | int | float) for label in self.classes or ()):
             raise FlatshotError("only classes that are names or numbers can be saved")
-        adapted = self.adapted
+        adapted, head, ways = self.adapted, self.adapted.prediction.part, self.adapted.prediction.ways
         about = {
-            "meaning": dataclasses.asdict(self.meaning),
-            "prediction": dataclasses.asdict(adapted.prediction),
+            "meaning": dataclasses.asdict(self.output_spec),
+            "prediction": {"head": head.to_json(), "ways": ways, "by_co_learner": adapted.prediction.by_co_learner},
             "norm": adapted.norm,
             "blanks": map_tensors(_outline, self.blanks),
         }
-        tensors = adapted.weights | {_SUPPORT + name: tensor for name, tensor in adapted.support.items()}
+        tensors = adapted.weights | {SUPPORT + name: tensor for name, tensor in adapted.support.items()}
         runs.write(Path(folder), self.run | {"predictor": about}, tensors, [])
 
     def export(self, path: str | PathLike[str]) -> dict[str, Any]:
         """Write ONNX to a new file, and return what its inputs and output are."""
-        from flatshot.prediction.export import export
-
-        return export(self, Path(path))
+        blanks = map_tensors(lambda each: each.to(self.adapted.device), self.blanks)
+        return export(Path(path), self.reader, self.answer, blanks, self.classes)
 
     def __repr__(self) -> str:
         return "Predictor(values)" if self.classes is None else f"Predictor(classes={self.classes})"
 
 
-def restore(learner: "Learner", about: dict[str, Any], tensors: dict[str, Tensor]) -> Predictor:
-    """From what `save` wrote, on the layers of a fresh `learner`."""
-    tensors = map_tensors(lambda tensor: tensor.to(learner.device), tensors)
-    support = {name.removeprefix(_SUPPORT): tensors.pop(name) for name in list(tensors) if name.startswith(_SUPPORT)}
-    if tensors.keys() != tensors_of(learner).keys():
-        raise FlatshotError("the predictor's weights do not fit the model")
-    assembly = with_features(learner.assembly) if "features" in support else learner.assembly
-    adapted = Adapted(
-        assembly, about["norm"], Prediction(**about["prediction"]), tensors, support, Snapshot.of(assembly.modules())
-    )
-    return Predictor(
-        adapted, reader_of(learner), OutputSpec(**about["meaning"]), learner.describe(), _blanks(about["blanks"])
-    )
-
-
 def _outline(tensor: Tensor) -> Any:
     return f"{tensor.dtype} {list(tensor.shape)}"
-
-
-def _blanks(saved: Any) -> Nested:
-    if isinstance(saved, str):
-        dtype, shape = saved.removeprefix("torch.").split(maxsplit=1)
-        return torch.ones(json.loads(shape), dtype=getattr(torch, dtype))
-    return {name: _blanks(each) for name, each in saved.items()} if isinstance(saved, dict) else (*map(_blanks, saved),)
-
-
-def reader_of(learner: "Learner") -> Reader:
-    return reader_for(learner.origin.inputs if learner.origin else {}, learner.assembly.first_trainable().dtype)
 
 
 def _as_array(classes: list[Any]) -> NDArray[Any]:

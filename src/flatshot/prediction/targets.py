@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flatshot.core.episodes import Nested
 from flatshot.core.errors import FlatshotError
-from flatshot.core.inputs import InputSpec, Json, UnknownInputs, as_spec
+from flatshot.core.inputs import InputSpec, UnknownInputs
 from flatshot.core.targets import TargetSpec
 from flatshot.datasets.arrays import as_values, number_classes
 from flatshot.datasets.groups import anchor, beside
@@ -54,9 +54,8 @@ class OutputSpec:
         return x if self.place is None else beside(x, x.new_tensor(self.place))
 
 
-def example_targets(inputs: InputSpec | Json, loss: Loss, y: Any, outputs: int) -> Tensor:
+def example_targets(inputs: InputSpec, loss: Loss, y: Any, outputs: int) -> Tensor:
     """Zeros of the type and shape that episodes would have, for a learner that has not yet seen any."""
-    inputs = as_spec(inputs)  # bridge
     is_number = not isinstance(y[0], str | tuple)
     if inputs.is_known:
         are_floats = inputs.is_regression
@@ -78,7 +77,7 @@ def read_outputs(spec: TargetSpec, y: Any, shape: list[int]) -> tuple[OutputSpec
     return OutputSpec(None, shape=shape), values if spec.is_floating else values.long()
 
 
-def read_binary(inputs: InputSpec | Json, spec: TargetSpec, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
+def read_binary(inputs: InputSpec, spec: TargetSpec, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
     """Two classes for one output. Several targets, or ones between 0 and 1, are values, and so are their answers."""
     link: Literal["sigmoid", "identity"] = "sigmoid" if spec.are_logits else "identity"
     if outputs > 1 or (not isinstance(y[0], str) and ((as_values(y) > 0) & (as_values(y) < 1)).any()):
@@ -101,9 +100,8 @@ def read_numbered_classes(y: Any, outputs: int) -> tuple[OutputSpec, Tensor] | N
     return OutputSpec([type(classes[0])(number) for number in range(outputs)]), torch.tensor(classes).long()[places]
 
 
-def read_values(inputs: InputSpec | Json, x: Nested, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
+def read_values(inputs: InputSpec, x: Nested, y: Any, outputs: int) -> tuple[OutputSpec, Tensor]:
     """With the targets in the form that the run's episodes gave them."""
-    inputs = as_spec(inputs)  # bridge
     values = as_values(y)
     if math.prod(shape := list(values.shape[1:])) != outputs:
         raise FlatshotError(f"the model predicts {outputs} values, and each target has {math.prod(shape)}")
@@ -115,10 +113,9 @@ def read_values(inputs: InputSpec | Json, x: Nested, y: Any, outputs: int) -> tu
     return output_spec, (values - level) / output_spec.unit
 
 
-def read_shared_classes(inputs: InputSpec | Json, y: Any) -> tuple[OutputSpec, Tensor] | None:
+def read_shared_classes(inputs: InputSpec, y: Any) -> tuple[OutputSpec, Tensor] | None:
     """If the targets are among the classes that a run's groups share, each output keeps its trained meaning."""
     classes, places = number_classes(y)
-    inputs = as_spec(inputs)  # bridge
     trained = list(map(as_name, inputs.shared_classes))
     matches = Names().match(spelt := list(map(as_name, classes)), trained)
     if not set(spelt) <= matches.keys():

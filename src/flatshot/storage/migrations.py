@@ -8,6 +8,7 @@ from typing import Any
 
 # A run keeps the head and the norms that it was trained with. Its targets are decided when it is next used.
 _AS_TRAINED: dict[str, Any] = {"head_is_confirmed": True, "frozen_norms": [], "targets": None, "metric": None}
+_MOVED_TENSORS = {"rates": "parts.rates.learned", "moments": "parts.solver.moments"}
 _COUNTS = ("queries", "test_queries", "train_queries", "train_shots")
 
 
@@ -19,13 +20,50 @@ def upgraded(name: str, contents: dict[str, Any]) -> dict[str, Any]:
         case "run.json":
             if data := contents["data"]:
                 data = data | {"digest": "", "inputs": with_full_range(data["inputs"])}
-            return _AS_TRAINED | contents | {"data": data}
+            contents = _AS_TRAINED | contents | {"data": data, "method": _with_parts(contents["method"])}
+            if about := contents.get("predictor"):
+                contents["predictor"] = about | {"prediction": _prediction_with_part(about["prediction"])}
         case "begun.json":
             return _with_unknown_digest(contents)
         case "plan.json":
             plan = {key: _with_unknown_files(value) for key, value in contents["plan"].items()}
             return contents | {"plan": _with_unknown_digest(plan)}
     return contents
+
+
+def weights_name(name: str) -> str:
+    """Of a tensor in a run's or a predictor's weights."""
+    return _MOVED_TENSORS.get(name, name)
+
+
+def learners_name(name: str) -> str:
+    """Of a tensor in a learner's `state_dict`."""
+    owner, _, rest = name.partition(".")
+    return f"meta_model.{weights_name(rest)}" if owner == "assembly" else name
+
+
+def _with_parts(method: Mapping[str, Any]) -> dict[str, Any]:
+    """Format 1 had names for four of the parts, and their settings beside them."""
+    rest = {key: value for key, value in method.items() if key not in ("temperature", "context_size")}
+    context = {"context_size": method["context_size"]} if method["adapts"] == "context" else {}
+    return rest | {
+        "rates": {"kind": method["rates"]},
+        "adapts": {"kind": method["adapts"], **context},
+        "head": _head_as_part(method),
+        "inner_loss": {"kind": "task"},
+        "co_mode": {"kind": method["co_mode"]},
+    }
+
+
+def _head_as_part(settings: Mapping[str, Any]) -> dict[str, Any]:
+    own = {"temperature": settings["temperature"]} if settings["head"] == "matching" else {}
+    return {"kind": settings["head"], **own}
+
+
+def _prediction_with_part(prediction: Mapping[str, Any]) -> dict[str, Any]:
+    by_co_learner = prediction["head"] == "co-learner"
+    head = {"kind": "linear"} if by_co_learner else _head_as_part(prediction)
+    return {"head": head, "ways": prediction["ways"], "by_co_learner": by_co_learner}
 
 
 def upgraded_study(settings: dict[str, Any]) -> dict[str, Any]:
@@ -87,6 +125,8 @@ def _completed(earlier: Any, now: Any) -> Any:
         recorded["backbone"] = {"name": backbone["name"], "files": ""}
     if "own_co_learner" in earlier:
         del recorded["head"]  # It was only a guess.
+        recorded["method"] = _with_parts(earlier["method"])
+        recorded["shapes"] = {learners_name(name): shape for name, shape in earlier["shapes"].items()}
     if "white" in now:
         recorded = with_full_range(recorded)
     if now.get("copies"):

@@ -21,6 +21,8 @@ from flatshot.storage import migrations
 FORMAT = 2
 DESCRIPTION, WEIGHTS, METRICS = "run.json", "weights.safetensors", "metrics.jsonl"
 BEGUN, CHECKPOINTS, _LOCK = "begun.json", "checkpoints", ".lock"
+HEADER = ("format", "versions", "weights_sha256")
+"""The keys that `write` adds to a description."""
 _PLACES_BY_CONTENT = {"digest": ("source",), "files": ("name", "revision")}
 
 
@@ -112,6 +114,15 @@ def read_description(folder: Path) -> dict[str, Any]:
     return read_json(folder / DESCRIPTION)
 
 
+@contextmanager
+def blaming(folder: Path) -> Iterator[None]:
+    """Around the use of a description, whose keys may be missing or of another type."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        raise FlatshotError(f"{folder / DESCRIPTION} is damaged: {error!r}") from None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         contents: dict[str, Any] = json.loads(path.read_bytes())
@@ -131,7 +142,7 @@ def read_weights(folder: Path, description: Mapping[str, Any]) -> dict[str, Tens
     path = folder / WEIGHTS
     if not path.is_file() or hashlib.sha256(stored := path.read_bytes()).hexdigest() != description["weights_sha256"]:
         raise FlatshotError(f"{path} is missing, cut short or altered")
-    return safetensors.torch.load(stored)
+    return {migrations.weights_name(name): tensor for name, tensor in safetensors.torch.load(stored).items()}
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

@@ -24,7 +24,7 @@ class _FewShot(BaseEstimator):  # type: ignore[misc]
             raise FlatshotError("the estimator adapts a trained run; give its folder or a learner as run")
         learner = self.run if isinstance(self.run, Learner) else load(self.run)
         # Files, texts, tables and images are the predictor's to check. Only plain vectors are scikit-learn's.
-        self._reads_vectors = learner.origin is None or learner.origin.inputs["kind"] == "vector"
+        self._reads_vectors = learner.origin is None or learner.origin.spec.kind == "vector"
         x, y = validate_data(self, x, y, skip_check_array=not self._reads_vectors)
         return learner, self._as_floats(x), column_or_1d(y, warn=True)
 

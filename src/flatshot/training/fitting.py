@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,9 +21,7 @@ from flatshot.engine import Layout
 from flatshot.methods.outer import OuterStep
 from flatshot.storage.checkpoints import Checkpoints
 from flatshot.training.evaluation import Evaluation
-
-if TYPE_CHECKING:
-    from flatshot.training.learner import Learner
+from flatshot.training.trainable import Trainable, accumulate, default_schedule, placed
 
 _WARM_UP = 0.05
 
@@ -90,9 +88,9 @@ class Fit:
     def is_due(self) -> bool:
         return self.step % self.plan.period == 0 or self.step == self.plan.steps
 
-    def advance(self, learner: "Learner", layout: Layout, outer: OuterStep) -> None:
+    def advance(self, learner: Trainable, layout: Layout, outer: OuterStep) -> None:
         learner.zero_grad()
-        learner.receive(layout, outer)
+        accumulate(learner, layout, outer)
         self._step_optimizer(learner)
         learner.episodes_seen += self.plan.meta_batch
         self.step += 1
@@ -103,7 +101,7 @@ class Fit:
             torch._foreach_lerp_(self._averaged, weights, 1 / min(self.step, self.plan.average))
 
     @contextmanager
-    def _on_average(self, learner: "Learner") -> Iterator[None]:
+    def _on_average(self, learner: Trainable) -> Iterator[None]:
         """Within this the learner has the averaged weights, if there are any."""
         weights = [parameter.detach() for parameter in learner.parameters()] if self._averaged else []
         own = [tensor.clone() for tensor in weights]
@@ -113,8 +111,8 @@ class Fit:
         finally:
             _copy(weights, own)
 
-    def _step_optimizer(self, learner: "Learner") -> None:
-        schedule, groups = self.plan.schedule or learner.default_schedule, learner.optimizer.param_groups
+    def _step_optimizer(self, learner: Trainable) -> None:
+        schedule, groups = self.plan.schedule or default_schedule(learner), learner.optimizer.param_groups
         if not isinstance(schedule, str):
             learner.optimizer.step()
             schedule.step()
@@ -128,7 +126,7 @@ class Fit:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate
 
-    def validate_start(self, learner: "Learner", validate: Tasks, start: dict[str, Tensor]) -> None:
+    def validate_start(self, learner: Trainable, validate: Tasks, start: dict[str, Tensor]) -> None:
         """Let the weights that training began with compete, before the first step or on resuming."""
         began, present = time.monotonic(), _weights_of(learner)
 
@@ -147,7 +145,7 @@ class Fit:
             self.best_step, self.best_merit, self.best_weights = 0, validation.merit, start
         self.seconds += time.monotonic() - began
 
-    def record(self, learner: "Learner", validate: Tasks | None) -> None:
+    def record(self, learner: Trainable, validate: Tasks | None) -> None:
         """Add a row to the history, and keep the weights unless earlier ones validated better."""
         recent, self._recent = torch.stack(self._recent).cpu().double(), []
         loss, squared_gradient = recent.mean(0).tolist()
@@ -164,7 +162,7 @@ class Fit:
             if self.best_step == self.step or (validate is None and self._averaged):
                 self.best_weights = _weights_of(learner)
 
-    def state(self, learner: "Learner") -> dict[str, Any]:
+    def state(self, learner: Trainable) -> dict[str, Any]:
         """All that changes in training. Episodes and dropout follow from the counts, so no generator is among it."""
         schedule = self.plan.schedule
         return {
@@ -176,7 +174,7 @@ class Fit:
             "scheduler": None if isinstance(schedule, str | None) else schedule.state_dict(),
         }
 
-    def restore(self, learner: "Learner", state: dict[str, Any]) -> None:
+    def restore(self, learner: Trainable, state: dict[str, Any]) -> None:
         vars(self).update(state["fit"])
         self.resumed_from, self.validation = self.step, state["validation"] and Evaluation(**state["validation"])
         self._recent, self._averaged = map_tensors(lambda each: each.to(learner.device), (self._recent, self._averaged))
@@ -187,7 +185,7 @@ class Fit:
             self.plan.schedule.load_state_dict(state["scheduler"])
 
 
-def _weights_of(learner: "Learner") -> dict[str, Tensor]:
+def _weights_of(learner: Trainable) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in learner.state_dict().items()}
 
 
@@ -200,12 +198,13 @@ _SAVED = (
     *("step", "history", "start_validation", "best_step", "best_merit", "best_weights"),
     *("diverged", "seconds", "_recent", "_averaged"),
 )
+_NOT_IDENTITY = ("engine", "imports", "steps_taken", "episodes_seen")
 OuterSteps = Callable[[Episodes], tuple[Layout, Sequence[OuterStep]]]
 """From the learners' meta-batches, end to end, to each learner's step."""
 
 
 def fit_together(
-    learners: Sequence["Learner"],
+    learners: Sequence[Trainable],
     outer_steps: OuterSteps,
     plan: Plan,
     tasks: Tasks,
@@ -213,7 +212,7 @@ def fit_together(
     report: Callable[[Fit], None] | None,
 ) -> list[Fit]:
     given = {"data": tasks, "validation data": validate}  # Before they move, since devices round differently.
-    tasks, validate = learners[0].placed(tasks), validate and learners[0].placed(validate)
+    tasks, validate = placed(learners[0], tasks), validate and placed(learners[0], validate)
     members = [(learner, Fit(plan)) for learner in learners]
     for learner in learners:
         learner.origin, learner.trained_classes = tasks.origin, sorted({*learner.trained_classes, *tasks.classes})
@@ -252,7 +251,7 @@ def fit_together(
 
 
 def _take_step(
-    learner: "Learner", fit: Fit, layout: Layout, outer: OuterStep, validate: Tasks | None, others: list[Fit]
+    learner: Trainable, fit: Fit, layout: Layout, outer: OuterStep, validate: Tasks | None, others: list[Fit]
 ) -> None:
     try:
         fit.advance(learner, layout, outer)
@@ -265,7 +264,7 @@ def _take_step(
             fit.record(learner, validate)
 
 
-def _checkpoints_for(learners: Sequence["Learner"], plan: Plan, tasks: dict[str, Tasks | None]) -> Checkpoints | None:
+def _checkpoints_for(learners: Sequence[Trainable], plan: Plan, tasks: dict[str, Tasks | None]) -> Checkpoints | None:
     """Only the number of steps, where the data lies and how the engine computes may differ when training goes on."""
     if plan.checkpoints is None:
         return None
@@ -277,13 +276,13 @@ def _checkpoints_for(learners: Sequence["Learner"], plan: Plan, tasks: dict[str,
         own = learner.describe() | data | {"optimizer": type(learner.optimizer).__name__}
         own["rate"] = float(learner.optimizer.defaults["lr"])
         own["shapes"] = {name: list(tensor.shape) for name, tensor in learner.state_dict().items()}
-        own = {key: value for key, value in own.items() if key not in ("engine", "steps_taken", "episodes_seen")}
+        own = {key: value for key, value in own.items() if key not in _NOT_IDENTITY}
         identity |= {f"member {number + 1}": own} if len(learners) > 1 else own
     return Checkpoints(Path(plan.checkpoints), identity, distributed=learners[0].engine.distributed)
 
 
 def _begin(
-    members: list[tuple["Learner", Fit]], checkpoints: Checkpoints | None, plan: Plan, validate: Tasks | None
+    members: list[tuple[Trainable, Fit]], checkpoints: Checkpoints | None, plan: Plan, validate: Tasks | None
 ) -> int:
     """Resume if there is a checkpoint, and validate the start if that is still to do. Returns the steps done."""
     if validate is None or not plan.steps:
@@ -296,7 +295,7 @@ def _begin(
     return done
 
 
-def _resume(members: list[tuple["Learner", Fit]], checkpoints: Checkpoints | None, plan: Plan) -> int:
+def _resume(members: list[tuple[Trainable, Fit]], checkpoints: Checkpoints | None, plan: Plan) -> int:
     """The number of steps that are already done."""
     if checkpoints is None or (states := checkpoints.latest()) is None:
         return 0

@@ -1,7 +1,7 @@
 """The learner: a model and a method, ready to train and to evaluate."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,34 +13,30 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from flatshot import methods
-from flatshot.backbones.recorded import require_same_features
 from flatshot.core import prng, ranks
-from flatshot.core.episodes import Episodes, Examples, map_tensors
-from flatshot.core.errors import DivergedError, FlatshotError, require_count, require_known, require_rate
-from flatshot.core.targets import TargetSpec
-from flatshot.datasets import Origin, Tasks
-from flatshot.engine import NORMS, Engine, Layout, Loss, LossFunction, Network, Workload, state
-from flatshot.engine.runtime.precision import arithmetic
-from flatshot.engine.snapshot import Snapshot
-from flatshot.methods import Method, Reptile
-from flatshot.methods.bilevel import AfterAdapting, Bilevel
+from flatshot.core.episodes import Episodes
+from flatshot.core.errors import FlatshotError, require_count, require_known
+from flatshot.core.inputs import InputSpec, UnknownInputs
+from flatshot.core.turns import Turns
+from flatshot.datasets import Tasks
+from flatshot.engine import NORMS, Engine, Loss, LossFunction
+from flatshot.methods import Method
+from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.meta_model import MetaModel
-from flatshot.methods.objectives import Prediction, QueryLoss, to_class_means
-from flatshot.methods.outer import MetaBatch, OuterStep
+from flatshot.methods.outer import MetaBatch
 from flatshot.models import CoLearner, blueprint_of, seeded
 from flatshot.prediction import Predictor
-from flatshot.prediction.adapted import needs_more_outputs, predict_one_by_one
-from flatshot.prediction.examples import adapt
-from flatshot.storage import runs
-from flatshot.training import inspection, optimizers
-from flatshot.training.evaluation import Evaluation, equal_batches
+from flatshot.prediction.examples import predictor_for
+from flatshot.storage import migrations, runs
+from flatshot.training import evaluating, trainable
+from flatshot.training.evaluation import Evaluation
 from flatshot.training.fitting import Fit, Plan, fit_together
-from flatshot.training.scores import METRICS, MetricFunction, as_metric, default_metric, score, without_spare
+from flatshot.training.optimizers import MakesOptimizer, OuterOptimizer
+from flatshot.training.scores import METRICS, MetricFunction
+from flatshot.training.trainable import Trainable
 
-_EPISODES_INSPECTED = 8
 
-
-class Learner(nn.Module):
+class Learner(Trainable):
     """Meta-trains `model`, in place, on its own device and in its own dtype.
 
     Args:
@@ -53,12 +49,20 @@ class Learner(nn.Module):
         norm: Where batch norm gets its statistics: the `support` set, each set its own (`transductive`), or the stored
             `running` ones. A layer that is in `eval()` mode now keeps its stored ones, whichever this is.
         optimizer: The outer optimiser, or a function from parameters to one. Whatever the method adds to the model
-            joins it. By default Adam at `outer_lr`, 0.001, and for Reptile plain descent at 1.
+            joins it. By default Adam, and for Reptile plain descent.
+        outer_lr: The default optimiser's learning rate: 0.001, and for Reptile 1.
         head: The name of the last layer, or `False` if the model has no head and gives features. By default the linear
             layer whose output is the model's, if there is one.
         co_learner: Replaces the method's default co-learner.
         seed: Decides episodes, dropout masks and the first weights of what the method adds.
         engine: How to compute. The default is the fastest exact way.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> data = fs.datasets.load("sinusoid", shots=5)
+        >>> learner = fs.Learner(fs.models.mlp(), fs.method("maml", inner_lr=0.01, inner_steps=1))
+        >>> learner.fit(data.train, steps=5).evaluate(data.test, episodes=10).metric
+        'mse'
     """
 
     def __init__(
@@ -69,7 +73,7 @@ class Learner(nn.Module):
         loss: LossFunction | None = None,
         metric: str | None = None,
         norm: str = "support",
-        optimizer: Optimizer | optimizers.MakesOptimizer | None = None,
+        optimizer: Optimizer | MakesOptimizer | None = None,
         outer_lr: float | None = None,
         head: str | Literal[False] | None = None,
         co_learner: CoLearner | None = None,
@@ -81,132 +85,55 @@ class Learner(nn.Module):
         if metric is not None:
             require_known("metric", metric, METRICS)
         require_count("seed", seed, minimum=0)
-        if outer_lr is not None:
-            require_rate("outer_lr", outer_lr)
-            if optimizer is not None:
-                raise FlatshotError("outer_lr is for the default optimiser; set the rate on your own instead")
         self.method = methods.method(method) if isinstance(method, str) else method
-        with seeded(prng.root(seed, "assembly")):
-            self.assembly = MetaModel(model, self.method, head, co_learner)
+        if not isinstance(self.method, Method):
+            raise FlatshotError(f"method must be a name or the result of flatshot.method, not {method!r:.80}")
+        with seeded(prng.root(seed, "assembly")):  # Another label would change every seeded result.
+            self.meta_model = MetaModel(model, self.method, head, co_learner)
         self.loss, self.norm, self.seed, self.engine = Loss(loss).attach(model), norm, seed, engine or Engine()
-        self.metric = metric
-        self.steps_taken = self.episodes_seen = 0
-        self.seconds_trained = 0.0
-        self.origin: Origin | None = None
-        """The data that `fit` last trained on."""
-        self.trained_classes: list[str] = []
-        self.history: list[dict[str, Any]] = []
-        self._has_own_co_learner, self._has_own_optimizer = co_learner is not None, optimizer is not None
-        self._outer_lr = outer_lr
-        self._optimizer = None if optimizer is None else optimizers.adopt(optimizer, self, model)
-        self._trainable_so_far = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        self._modes_at_first = {layer: layer.training for layer in model.modules()}
+        self.metric, self.trained_classes, self.history = metric, [], []
+        self._has_own_co_learner, self._adapting = co_learner is not None, Turns()
+        self._outer = OuterOptimizer(optimizer, outer_lr, self, model)
         if self.engine.distributed:
             self.load_state_dict(ranks.from_first(lambda: {key: each.cpu() for key, each in self.state_dict().items()}))
 
     @property
-    def meta_model(self) -> MetaModel:
-        return self.assembly
-
-    @property
     def model(self) -> nn.Module:
-        return self.assembly.model
+        """The module that was given, with the same parameter objects."""
+        return self.meta_model.model
 
     @property
     def co_learner(self) -> nn.Module | None:
-        return self.assembly.co_learner
+        return self.meta_model.co_learner
 
     @property
-    def device(self) -> torch.device:
-        return self._like.device
-
-    @property
-    def optimizer(self) -> Optimizer:
-        """The outer optimiser. The default one follows the model if a layer is replaced."""
-        if self._optimizer is None:
-            reptile = isinstance(self.method.solver, Reptile)
-            rate = self._outer_lr if self._outer_lr is not None else 1.0 if reptile else 0.001
-            fused = self.device.type in ("cpu", "cuda")
-            self._optimizer = (torch.optim.SGD if reptile else torch.optim.Adam)(self.parameters(), rate, fused=fused)
-        return self._optimizer
-
-    def _keep_optimizer_whole(self, parameters: dict[str, nn.Parameter]) -> None:
-        known = set(map(id, self._trainable_so_far))
-        trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-        if added := {name: parameter for name, parameter in trainable.items() if id(parameter) not in known}:
-            if self._has_own_optimizer:
-                optimizers.require_held(self.optimizer, added)
-            elif self._optimizer is not None:
-                optimizers.follow(self._optimizer, list(parameters.values()))
-            self._trainable_so_far = list(trainable.values())
-
-    @property
-    def default_schedule(self) -> str:
-        if self._has_own_optimizer:
-            return "constant"
-        return "linear" if isinstance(self.method.solver, Reptile) else "cosine"
+    def inputs(self) -> InputSpec:
+        """What the model reads, and how raw input becomes that, as far as the data of `fit` has shown."""
+        return self.origin.spec if self.origin else UnknownInputs()
 
     def backward(self, episodes: Episodes) -> Tensor:
-        """Add the method's outer direction to each parameter's `.grad`, and return the outer loss."""
-        layout, (outer,) = self.outer_step(episodes)
-        self.receive(layout, outer)
+        """Add the method's outer direction to each parameter's `.grad`, as `loss.backward()` does.
+
+        Args:
+            episodes: One meta-batch.
+
+        Returns:
+            The outer loss, a scalar.
+        """
+        layout, (outer,) = trainable.outer_step(self, episodes)
+        trainable.accumulate(self, layout, outer)
         return outer.loss
 
-    def outer_step(self, episodes: Episodes) -> tuple[Layout, list[OuterStep]]:
-        with arithmetic(self.engine.precision, self.device):
-            problem, workload, theta = self.prepare(episodes, training=True, trains=True)
-            outer = MetaBatch(problem, workload, self.steps_taken).outer_step(theta)
-            self.advance_state(workload, 0, outer)
-        return problem.theta, [outer]
-
-    def advance_state(self, workload: Workload, task: int, outer: OuterStep) -> None:
-        """Let the layers update what they keep, on one of the workload's tasks, unless the step will be refused."""
-        if not outer.is_finite:
-            return
-        network, inputs = workload.network, workload.inputs
-        if network.module is not self.assembly:
-            network = dataclasses.replace(network, module=self.assembly, loss=self.loss)
-
-        def forward(examples: Examples) -> None:
-            outputs = self.assembly(examples.x, inputs.context, each_layer_once=True)
-            if self.loss.is_users_own:  # It may keep state too, or use up what the model has collected for it.
-                scores, features = outputs.prediction, outputs.features
-                if self.method.head != "linear":
-                    scores = to_class_means(features, features, examples, int(examples.y.max()) + 1)
-                with Snapshot(self.loss.aliases(), has_contents=False).restored():
-                    self.loss(scores, examples, outputs.structured)
-
-        with arithmetic(self.engine.precision, inputs.keys.device):
-            state.advance(network, forward, map_tensors(lambda tensor: tensor[task], inputs.support), inputs.keys[task])
-
-    def receive(self, layout: Layout, outer: OuterStep) -> None:
-        """The end of `backward`, for a step that may have been found in a population."""
-        if not outer.is_finite:
-            raise DivergedError(
-                f"the loss or its gradient is not finite at step {self.steps_taken + 1}, which was not applied; "
-                f"look for NaN in the data, lower inner_lr ({self.method.inner_lr}) or the outer rate, or set clip"
-            )
-        parameters = dict(self.assembly.named_parameters())
-        self._keep_optimizer_whole(parameters)
-        for name, piece in layout.unflatten(outer.direction).items():
-            if (parameter := parameters[name]).grad is None:
-                parameter.grad = torch.empty_like(parameter).copy_(piece)
-            else:
-                parameter.grad += piece
-        if self.assembly.moments is not None:
-            self.assembly.moments += outer.moments_change
-        self.steps_taken += 1
-
     def step(self, episodes: Episodes) -> Tensor:
-        """One outer step: clear the gradients, `backward`, and the optimiser."""
+        """One outer step on a meta-batch: clear the gradients, `backward`, and the optimiser. Returns the loss."""
         self.zero_grad()
         loss = self.backward(episodes)
         self.optimizer.step()
         return loss
 
     def outer_loss(self, episodes: Episodes) -> Tensor:
-        """F(θ), with the dropout masks that the next `backward` will use."""
-        problem, workload, theta = self.prepare(episodes, training=True)
+        """F(θ) on a meta-batch, with the dropout masks that the next `backward` will use."""
+        problem, workload, theta = Adaptable.of(self).prepare(episodes, training=True)
         return MetaBatch(problem, workload, self.steps_taken).loss(theta)
 
     def fit(
@@ -223,46 +150,56 @@ class Learner(nn.Module):
         checkpoints: str | PathLike[str] | None = None,
         report: Callable[[Fit], None] | None = None,
     ) -> Self:
-        """Take `steps` outer steps on fresh episodes, and end on the weights that did best on `validate`.
+        """Train on fresh episodes, and end on the weights that did best on `validate`.
 
-        `schedule` is `cosine`, `linear`, `constant` or a PyTorch scheduler. By default the outer rate follows a cosine
-        (Reptile's a line), and the rate of your own optimiser is left alone. With `average`, the weights that are
-        validated and kept are a moving average over about that many steps. With a folder for `checkpoints`, the same
-        call goes on from where an earlier one stopped.
+        Args:
+            tasks: Such as `data.train`.
+            steps: Outer steps.
+            validate: Such as `data.val`. Without it training ends on the last weights.
+            meta_batch: Tasks in each step.
+            schedule: Of the outer learning rate: `cosine`, `linear`, `constant` or a PyTorch scheduler. By default a
+                cosine (Reptile's a line), and the rate of your own optimiser is left alone.
+            validate_every: Steps between validations: by default a tenth of them, and at least 100.
+            validation_episodes: In each validation.
+            average: Validate and keep a moving average of the weights, over about this many steps.
+            checkpoints: A folder. The same call then resumes from where an earlier one stopped.
+            report: Called after every step.
         """
         plan = Plan(steps, meta_batch, schedule, validate_every, validation_episodes, checkpoints, average)
-        self.inspect(tasks)
-        fit_together([self], self.outer_step, plan, tasks, validate, report)
+        trainable.inspect(self, tasks)
+        fit_together([self], partial(trainable.outer_step, self), plan, tasks, validate, report)
         return self
 
     @torch.inference_mode(False)
     def forward(
         self, episodes: Episodes, *, inner_steps: int | None = None, norm: str | None = None, predict_with: str = "head"
     ) -> Tensor:
-        """Adapt to each support set, without dropout, and return the `[tasks, queries, ...]` outputs.
+        """Adapt to each support set, without dropout, and predict its queries.
 
-        `predict_with="co-learner"` is the paper's CML†.
+        Args:
+            episodes: Their query labels are not read.
+            inner_steps: In place of the method's.
+            norm: In place of the learner's.
+            predict_with: The `head`, or the `co-learner`, which is the paper's CML†.
+
+        Returns:
+            The `[tasks, queries, ...]` outputs.
         """
-        return self._after_adapting(episodes, inner_steps, norm, predict_with)
-
-    def _after_adapting(
-        self, episodes: Episodes, inner_steps: int | None, norm: str | None, predict_with: str, *, as_loss: bool = False
-    ) -> Tensor:
-        self.method.require_predictor(predict_with)
-        method = self.method if inner_steps is None else dataclasses.replace(self.method, test_steps=inner_steps)
-        problem, workload, theta = self.prepare(episodes, training=False, norm=norm)
-        prediction = problem.prediction if predict_with == "head" else Prediction("co-learner")
-        measure = QueryLoss(prediction) if as_loss else prediction
-        return workload.rows(AfterAdapting(problem, method.steps_at_test, measure), theta)[0]
+        adaptable = replace(Adaptable.of(self), norm=norm or self.norm)
+        return evaluating.after_adapting(adaptable, episodes, inner_steps, predict_with)
 
     @torch.inference_mode(False)
     def adapt(self, examples: Any, y: Iterable[Any] | None = None, *, predict_with: str = "head") -> Predictor:
-        """A predictor for the task that `examples` show. The learner itself is unchanged.
+        """A predictor for the task that `examples` show. It has its own copy of the model.
 
-        `examples` is a folder of class folders, a table with the target column, or a dict from each class to its
-        inputs. With `y` it is the inputs alone: files, images, texts, rows or arrays, as suits the run.
+        Args:
+            examples: A folder of class folders, a table with the target column, or a dict from each class to its
+                inputs. With `y` it is the inputs alone: files, images, texts, rows or arrays, as suits the run.
+            y: Each example's class or value.
+            predict_with: The `head` or the `co-learner`.
         """
-        return adapt(self, examples, y, predict_with)
+        with self._adapting:  # A loss that names the learner's own layers is lent the copy's while it runs.
+            return predictor_for(Adaptable.of(self), self.inputs, self.describe(), examples, y, predict_with)
 
     @torch.inference_mode(False)
     def evaluate(
@@ -278,133 +215,38 @@ class Learner(nn.Module):
         report: Callable[[int], None] | None = None,
         inspect: Callable[[Episodes, Tensor], None] | None = None,
     ) -> Evaluation:
-        """The mean score on the first `episodes` of `tasks`.
+        """The mean score over episodes, with its interval.
 
-        `metric` replaces the learner's, and may be a function from one task's `(outputs, targets)` to a number.
-        `report` gets the count done so far, and `inspect` each batch of episodes with its outputs.
+        Args:
+            tasks: Such as `data.test`, or episodes of your own, all of which are scored.
+            episodes: How many to draw from `tasks`.
+            metric: In place of the learner's: a name, or a function from one task's `(outputs, targets)` to a number.
+            seed: Decides the episodes, in place of the learner's.
+            inner_steps: In place of the method's.
+            norm: In place of the learner's.
+            predict_with: The `head` or the `co-learner`.
+            report: Gets the count done so far.
+            inspect: Gets each batch of episodes with its `[tasks, queries, ...]` outputs.
         """
-        require_count("episodes", episodes)
-        if self.origin and isinstance(tasks, Tasks) and tasks.origin:
-            require_same_features(self.origin.inputs, tasks.origin.inputs)
-        spec = self.inspect(tasks)
-        metric = metric or self.metric or default_metric(self.loss)
-        if not callable(metric):
-            require_known("metric", metric, METRICS)
-        predict: Callable[..., Tensor] = self
-        if (ways := getattr(tasks, "ways", None)) and needs_more_outputs(self, ways):
-            if metric == "loss" and self.loss.is_users_own:
-                raise FlatshotError("more ways than were trained cannot be scored by your own loss; name a metric")
-            predict, norm = (
-                partial(predict_one_by_one, self),
-                norm or ("running" if self.norm == "running" else "support"),
-            )
-        if isinstance(tasks, Episodes):
-            batches, episodes = iter([tasks]), len(tasks)
-        else:
-            batches = equal_batches(self.placed(tasks), episodes, self.seed if seed is None else seed)
-
-        def outputs_for(batch: Episodes) -> Tensor:
-            outputs = predict(batch, inner_steps=inner_steps, norm=norm, predict_with=predict_with)
-            return without_spare(outputs, spec, batch, ways)
-
-        scores: list[Tensor] = []
-        for batch in batches:
-            outputs, wanted = None, slice(episodes - sum(map(len, scores)))
-            if metric == "loss" and predict is self:  # The loss may read more of the model's outputs than its logits.
-                values = self._after_adapting(batch, inner_steps, norm, predict_with, as_loss=True).cpu().double()
-            else:
-                outputs = outputs_for(batch)
-                values = score(
-                    as_metric(self.loss) if metric == "loss" else metric, spec, outputs, self._own(batch).query
-                )
-            if inspect is not None:
-                inspect(batch[wanted], (outputs_for(batch) if outputs is None else outputs)[wanted])
-            scores.append(values * (getattr(tasks, "unit", None) or 1) ** 2 if metric == "mse" else values)
-            if report is not None:
-                report(min(episodes, sum(map(len, scores))))
-        return Evaluation(
-            metric if isinstance(metric, str) else "score", norm or self.norm, torch.cat(scores)[:episodes]
-        )
-
-    def inspect(self, tasks: Tasks | Episodes) -> TargetSpec:
-        """What the targets are. The first call decides that, and confirms the head, by running the model."""
-        if self.loss.spec is None:
-            episodes = tasks if isinstance(tasks, Episodes) else self.placed(tasks).sample(_EPISODES_INSPECTED)
-            with torch.inference_mode(False), torch.enable_grad(), arithmetic("full", self.device):
-                network = self.network(training=False)
-                self.loss.spec = inspection.inspect(network, self.method, self._own(episodes), self._modes_at_first)
-            self._modes_at_first = {}
-        return self.loss.spec_for(tasks.support_y if isinstance(tasks, Episodes) else None)
-
-    def network(self, *, training: bool, norm: str | None = None) -> Network:
-        return Network(self.assembly, self.loss, norm or self.norm, training, self.assembly.frozen_norms)
-
-    def _own(self, episodes: Episodes) -> Episodes:
-        """On the learner's device, in its dtype, and apart from any graph that made them."""
-        like = self._like
-        episodes.require_real_examples()
-        return episodes.to(like.device, like.dtype).detach()
-
-    def prepare(
-        self,
-        episodes: Episodes,
-        *,
-        training: bool,
-        norm: str | None = None,
-        differentiated: bool = False,
-        trains: bool = False,
-        members: Sequence["Learner"] = (),
-    ) -> tuple[Bilevel, Workload, Tensor]:
-        """The method's equations for this model, the engine made ready for `episodes`, and the present θ.
-
-        Outside `training`, say if the result will be `differentiated`. If it `trains` the model, a gradient that
-        would be lost is refused. The `members` of a population each get an equal run of the episodes, and a row of θ.
-        """
-        if not isinstance(episodes, Episodes):
-            raise FlatshotError(f"expected flatshot.Episodes, not a {type(episodes).__name__}; tasks have .sample(n)")
-        if trains and episodes.requires_grad:
-            raise FlatshotError(
-                "the episodes require a gradient, which would not be given; make whatever computed them a part of the "
-                "model, or detach them"
-            )
-        like, learners = self._like, members or [self]
-        episodes, each = self._own(episodes), len(episodes) // len(learners)
-        self.inspect(episodes)
-        problem = Bilevel.of(self.assembly, self.method, 0 if self.method.head == "linear" else episodes.count_ways())
-        streams = torch.tensor([prng.root(learner.seed, "dropout", learner.steps_taken) for learner in learners])
-        network = self.network(training=training, norm=norm)
-        networks = [member.network(training=training) for member in members] or [network]
-        state.shorten_embeddings([layer for each in networks for layer in each.layers])
-        workload = self.engine.prepare(
-            network,
-            problem.partition,
+        return evaluating.evaluate(
+            self,
+            tasks,
             episodes,
-            prng.derive(streams[:, None], torch.arange(each)).flatten().to(like.device),
-            inner_loss=problem.first_loss,
-            second_order=(training or differentiated) and self.method.is_second_order,
-            trains=trains,
-            members=torch.arange(len(episodes), device=like.device) // each if members else None,
+            metric=metric,
+            seed=seed,
+            inner_steps=inner_steps,
+            norm=norm,
+            predict_with=predict_with,
+            report=report,
+            inspect=inspect,
         )
-        with torch.no_grad():
-            rows = [problem.flatten(each.tensors) for each in networks]
-            return problem, workload, torch.stack(rows) if members else rows[0]
-
-    @property
-    def _like(self) -> Tensor:
-        return self.assembly.first_trainable()
-
-    def placed(self, tasks: Tasks) -> Tasks:
-        """The tasks, on the learner's device."""
-        if not isinstance(tasks, Tasks):
-            raise FlatshotError(f"expected tasks such as data.train or data.test, not a {type(tasks).__name__}")
-        return tasks if tasks.device == self.device else tasks.to(self.device)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a run that `flatshot.load` and the command line can open. The folder must be new or empty."""
 
         def write() -> None:
             runs.claim(Path(folder))
-            runs.write(Path(folder), self.describe(), self.assembly.state_dict(), self.history)
+            runs.write(Path(folder), self.describe(), self.meta_model.state_dict(), self.history)
 
         ranks.from_first(write, distributed=self.engine.distributed)
 
@@ -413,13 +255,12 @@ class Learner(nn.Module):
         blueprint = blueprint_of(self.model)
         return {
             "model": blueprint and blueprint._asdict(),
-            "dtype": str(self._like.dtype).removeprefix("torch."),
+            "dtype": str(self.meta_model.first_trainable().dtype).removeprefix("torch."),
             "frozen": [name for name, parameter in self.model.named_parameters() if not parameter.requires_grad],
-            "head": self.assembly.head_name,
-            "head_is_confirmed": self.assembly.head_is_confirmed,
-            "frozen_norms": list(self.assembly.frozen_norms),
+            **self.meta_model.decisions(),
             "own_co_learner": self._has_own_co_learner,
             "method": self.method.to_json(),
+            "imports": self.method.modules(),
             "loss": self.loss.name,
             "targets": self.loss.spec and self.loss.spec.to_json(),
             "metric": self.metric,
@@ -428,6 +269,12 @@ class Learner(nn.Module):
             "engine": self.engine.to_json(),
             "steps_taken": self.steps_taken,
             "episodes_seen": self.episodes_seen,
-            "data": self.origin and dataclasses.asdict(self.origin),
+            "data": self.origin and self.origin.to_json(),
             "trained_classes": self.trained_classes,
         }
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A `state_dict` of format 1, in a checkpoint or a file of the user's, has other names."""
+        for name in [name for name in state_dict if name.startswith(prefix)]:
+            state_dict[prefix + migrations.learners_name(name.removeprefix(prefix))] = state_dict.pop(name)
+        super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -1,16 +1,53 @@
 """Keeps the outer optimiser holding every parameter that is meant to train."""
 
+import inspect
 from collections.abc import Callable, Iterable
 
 from torch import nn
 from torch.optim import Optimizer
 
-from flatshot.core.errors import FlatshotError
+from flatshot.core.errors import FlatshotError, require_rate
+from flatshot.methods import Solver
 
 MakesOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 
 
-def adopt(optimizer: Optimizer | MakesOptimizer, learner: nn.Module, model: nn.Module) -> Optimizer:
+class OuterOptimizer:
+    """The user's own optimiser, or the solver's default one, which is made on first use and so after any `.to()`."""
+
+    def __init__(
+        self, own: Optimizer | MakesOptimizer | None, outer_lr: float | None, learner: nn.Module, model: nn.Module
+    ) -> None:
+        if outer_lr is not None:
+            require_rate("outer_lr", outer_lr)
+            if own is not None:
+                raise FlatshotError("outer_lr is for the default optimiser; set the rate on your own instead")
+        self.is_users_own, self._outer_lr = own is not None, outer_lr
+        self._optimizer = None if own is None else _adopt(own, learner, model)
+        self._trainable_so_far = [parameter for parameter in learner.parameters() if parameter.requires_grad]
+
+    def made_for(self, learner: nn.Module, solver: Solver) -> Optimizer:
+        if self._optimizer is None:
+            kind, parameters = type(solver).outer_optimizer, list(learner.parameters())
+            can_fuse = "fused" in inspect.signature(kind).parameters and parameters[0].device.type in ("cpu", "cuda")
+            rate = solver.outer_lr if self._outer_lr is None else self._outer_lr
+            self._optimizer = kind(parameters, rate, **{"fused": True} if can_fuse else {})
+        return self._optimizer
+
+    def keep_whole(self, parameters: dict[str, nn.Parameter]) -> None:
+        """Follow any of these that is new or unfrozen, or refuse it if the user's optimiser lacks it."""
+        known = set(map(id, self._trainable_so_far))
+        trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        if not (added := {name: parameter for name, parameter in trainable.items() if id(parameter) not in known}):
+            return
+        if self._optimizer is not None and self.is_users_own:
+            _require_held(self._optimizer, added)
+        elif self._optimizer is not None:
+            _follow(self._optimizer, list(parameters.values()))
+        self._trainable_so_far = list(trainable.values())
+
+
+def _adopt(optimizer: Optimizer | MakesOptimizer, learner: nn.Module, model: nn.Module) -> Optimizer:
     """The user's own, with whatever the learner has beside the model."""
     if not isinstance(optimizer, Optimizer):
         if not callable(optimizer):
@@ -26,7 +63,7 @@ def adopt(optimizer: Optimizer | MakesOptimizer, learner: nn.Module, model: nn.M
     return optimizer
 
 
-def follow(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
+def _follow(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
     """Give an optimiser of one group these parameters. Those that it had keep their state."""
     (group,) = optimizer.param_groups
     for dropped in set(group["params"]) - set(parameters):
@@ -34,7 +71,7 @@ def follow(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
     group["params"] = parameters
 
 
-def require_held(optimizer: Optimizer, added: dict[str, nn.Parameter]) -> None:
+def _require_held(optimizer: Optimizer, added: dict[str, nn.Parameter]) -> None:
     held = _held_by(optimizer)
     for name, parameter in added.items():
         if parameter not in held:

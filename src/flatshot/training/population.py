@@ -11,23 +11,35 @@ from flatshot.datasets.tasks import Tasks
 from flatshot.engine import Layout, state
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.engine.tracing.survey import Request
+from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.outer import MetaBatch, OuterStep
-from flatshot.methods.rows import differences
+from flatshot.methods.rows import can_be_rows
 from flatshot.training.fitting import Fit, Plan, fit_together
 from flatshot.training.learner import Learner
+from flatshot.training.trainable import advance_layers, inspect, outer_step
 
 
 class Population:
-    """Learners that differ only in their seeds, first weights, optimisers, and `inner_lr`, α, δ, κ and γ.
+    """Learners that differ only in their seeds, first weights, optimisers, `inner_lr`, γ and their parts' floats.
 
-    Each keeps its own optimiser state and outer offset, and ends as if it had been trained alone.
+    Each keeps its own optimiser state and outer offset, and ends as if it had been trained alone. They are computed as
+    one batch if every part allows that (`Part.takes_rows`), and otherwise in turn.
+
+    Args:
+        members: Each with its own copy of the model.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> members = [fs.Learner(fs.models.mlp(), fs.method("maml", inner_lr=rate)) for rate in (0.001, 0.01)]
+        >>> [fit.step for fit in fs.Population(members).fit(fs.datasets.load("sinusoid").train, steps=2)]
+        [2, 2]
     """
 
     def __init__(self, members: Sequence[Learner]) -> None:
         if not members:
             raise FlatshotError("a population needs at least one learner")
         self.members = list(members)
-        differences([member.method for member in members])
+        self._can_be_rows = can_be_rows([member.method for member in members])
         _require_alike(self.members)
 
     def fit(
@@ -43,44 +55,49 @@ class Population:
         if not isinstance(plan.get("schedule"), str | None):
             raise FlatshotError("a scheduler belongs to one optimiser; give a population the name of a schedule")
         for member in self.members:
-            member.inspect(tasks)
+            inspect(member, tasks)
         return fit_together(self.members, self._outer_steps, Plan(steps, **plan), tasks, validate, report)
 
     def _outer_steps(self, episodes: Episodes) -> tuple[Layout, list[OuterStep]]:
         leader = max(self.members, key=lambda member: member.steps_taken)
         each = len(episodes) // len(self.members)
-        if not _compute_alike(self.members, episodes[:1]):
-            steps = [member.outer_step(episodes[place * each :][:each]) for place, member in enumerate(self.members)]
+        members = list(map(Adaptable.of, self.members))
+        if not (self._can_be_rows and _compute_alike(members, episodes[:1])):
+            steps = [outer_step(member, episodes[place * each :][:each]) for place, member in enumerate(self.members)]
             return steps[0][0], [outer for _, (outer,) in steps]
-        problem, workload, theta = leader.prepare(episodes, training=True, trains=True, members=self.members)
+        problem, workload, theta = Adaptable.of(leader).prepare(episodes, training=True, trains=True, members=members)
         batch = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
         with arithmetic(leader.engine.precision, theta.device):
-            outer = [OuterStep(*row) for row in zip(*batch.outer_step(theta), strict=True)]
+            outer = batch.outer_step(theta).rows()
         for place, member in enumerate(self.members):
-            member.advance_state(workload, place * each, outer[place])
+            advance_layers(member, workload, place * each, outer[place])
         return problem.theta, outer
 
 
-def _compute_alike(members: list[Learner], episode: Episodes) -> bool:
+def _compute_alike(members: list[Adaptable], episode: Episodes) -> bool:
     """Whether one member's layers can serve for all in this step. Otherwise each computes its own."""
     settings = {member.network(training=True).stock_settings() for member in members}
     if None not in settings:
         return len(settings) == 1
     prepared = [member.prepare(episode, training=True, trains=True) for member in members]
     problem = prepared[0][0]
-    requests = [Request(measure, differentiated=True) for measure in (problem.first_loss, problem.query_loss)]
+    requests = [
+        Request(each, differentiated=True) for each in (problem.trial(differentiated=True).loss, problem.query_loss)
+    ]
     first, *others = ([workload.survey.tape(request) for request in requests] for _, workload, _ in prepared)
     same_calls = all(tape.computes_as(other) for tapes in others for tape, other in zip(first, tapes, strict=True))
     return same_calls and _have_equal_constants(members)
 
 
-def _have_equal_constants(members: list[Learner]) -> bool:
-    """Frozen parameters and buffers, but for Reptile's moments and the statistics that no pass reads."""
+def _have_equal_constants(members: list[Adaptable]) -> bool:
+    """Frozen parameters and buffers, but for the parts' states and the statistics that no pass reads."""
 
-    def constants(member: Learner) -> list[torch.Tensor]:
+    def constants(member: Adaptable) -> list[torch.Tensor]:
         network = member.network(training=True)
         kept = [buffer for layer in state.live_norms(network) for buffer in layer.buffers()]
-        unread = set(map(id, (member.assembly.moments, *kept)))
+        unread = set(
+            map(id, (*kept, *(each for own in member.meta_model.parts.values() for each in own.buffers(False))))
+        )
         return [each for each in network.tensors.values() if not each.requires_grad and id(each) not in unread]
 
     first, *others = map(constants, members)
@@ -89,7 +106,7 @@ def _have_equal_constants(members: list[Learner]) -> bool:
 
 def _require_alike(members: list[Learner]) -> None:
     def shape(member: Learner) -> object:
-        network = member.network(training=True)
+        network = Adaptable.of(member).network(training=True)
         tensors = [(name, tensor.shape, tensor.requires_grad) for name, tensor in network.tensors.items()]
         layers = network.stock_settings() or [type(layer) for layer in network.layers]
         return layers, tensors, member.loss.name, member.norm, member.steps_taken
@@ -102,5 +119,5 @@ def _require_alike(members: list[Learner]) -> None:
             raise FlatshotError(
                 "the members of a population need the same layers, loss, norm and number of steps taken"
             )
-    if not _have_equal_constants(members):
+    if not _have_equal_constants(list(map(Adaptable.of, members))):
         raise FlatshotError("the members of a population need the same frozen parameters and buffers")

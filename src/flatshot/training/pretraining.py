@@ -1,6 +1,5 @@
 """Ordinary training on all the training classes at once, to give meta-learning a body to start from."""
 
-import copy
 from collections.abc import Callable, Collection
 from functools import partial
 from os import PathLike
@@ -14,9 +13,11 @@ from flatshot.core import prng
 from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets import Augmented, ClassTasks, Tasks
+from flatshot.engine.copies import independent_copy
 from flatshot.models import seeded
 from flatshot.training.fitting import Fit
 from flatshot.training.learner import Learner
+from flatshot.training.trainable import inspect
 
 BATCHES, EXAMPLES = 2, 32
 """A step's batches, and the examples that each normalises together."""
@@ -36,12 +37,20 @@ def pretrain(
     """Train all of the learner's model but its head, in place, to tell the classes of `tasks` apart.
 
     It takes `steps` steps of AdamW under a cosine, through a head of its own that is then dropped.
+
+    Args:
+        learner: Its model must end in an `nn.Linear`.
+        tasks: Tasks that are classes, such as a benchmark's `data.train`.
+        steps: Each is two batches of 32 examples.
+        augment: Names of augmentations, as for `datasets.Augmented`.
+        checkpoints: A folder. The same call then resumes from where an earlier one stopped.
+        report: Called after every step.
     """
     if not isinstance(tasks, ClassTasks):
         raise FlatshotError("pre-training needs tasks that are classes, such as a benchmark's data.train")
-    learner.inspect(tasks)
-    head, name = learner.assembly.linear_head(), str(learner.assembly.head_name)
-    classifier = copy.deepcopy(learner.model)
+    inspect(learner, tasks)
+    head, name = learner.meta_model.linear_head(), str(learner.meta_model.head_name)
+    classifier = independent_copy(learner.model)
     with seeded(prng.root(learner.seed, "pretraining")):
         classifier.set_submodule(name, nn.Linear(head.in_features, len(tasks.classes)).to(head.weight))
     teacher = Learner(
@@ -53,7 +62,7 @@ def pretrain(
         seed=learner.seed,
         engine=learner.engine,
     )
-    teacher.assembly.frozen_norms = learner.assembly.frozen_norms
+    teacher.meta_model.frozen_norms = learner.meta_model.frozen_norms
     batches = Augmented(_Batches(tasks), augment) if augment else _Batches(tasks)
     teacher.fit(batches, steps, meta_batch=BATCHES, schedule="cosine", checkpoints=checkpoints, report=report)
     body = {key: value for key, value in classifier.state_dict().items() if not key.startswith(f"{name}.")}

@@ -1,11 +1,14 @@
 """Holds PyTorch's arithmetic to the precision that was asked for, whatever the process or the caller has set."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+from flatshot.engine.runtime.switches import SharedSwitch
 
 PRECISIONS = ("full", "tf32", "bf16")
 
@@ -22,12 +25,20 @@ def arithmetic(precision: str, device: torch.device) -> AbstractContextManager[N
 
 @contextmanager
 def _switched(precision: str, device: torch.device) -> Iterator[None]:
-    tf32 = precision == "tf32"
-    wanted = dict.fromkeys(_ON_GPU, "tf32" if tf32 else "ieee") | dict.fromkeys(_ON_CPU, "ieee")
     with ExitStack() as stack:
+        outer = _IN_FORCE.get()
         stack.callback(_IN_FORCE.reset, _IN_FORCE.set((precision, device)))
         if torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
+        tf32 = precision == "tf32"
+        stack.enter_context(_SHARED[tf32] if outer is None else _float32(tf32))
+        yield
+
+
+@contextmanager
+def _float32(tf32: bool) -> Iterator[None]:
+    wanted = dict.fromkeys(_ON_GPU, "tf32" if tf32 else "ieee") | dict.fromkeys(_ON_CPU, "ieee")
+    with ExitStack() as stack:
         stack.callback(_set, {kernel: kernel.fp32_precision for kernel in wanted})
         # PyTorch's older switches raise when read if the newer ones disagree, so they move too, unless they already do.
         with suppress(RuntimeError):
@@ -38,6 +49,9 @@ def _switched(precision: str, device: torch.device) -> Iterator[None]:
             torch.set_float32_matmul_precision("high" if tf32 else "highest")
         _set(wanted)
         yield
+
+
+_SHARED = {tf32: SharedSwitch(functools.partial(_float32, tf32)) for tf32 in (False, True)}
 
 
 def _set(precisions: dict[Any, str]) -> None:

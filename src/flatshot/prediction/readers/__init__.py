@@ -3,7 +3,7 @@
 import torch
 
 from flatshot.core.errors import FlatshotError
-from flatshot.core.inputs import InputSpec, Json, as_spec
+from flatshot.core.inputs import InputSpec
 from flatshot.prediction.readers.arrays import Reader
 from flatshot.prediction.readers.images import ImageReader
 from flatshot.prediction.readers.items import Items
@@ -13,8 +13,7 @@ from flatshot.prediction.readers.texts import TextReader
 __all__ = ["Items", "Reader", "reader_for"]
 
 
-def reader_for(spec: InputSpec | Json, floats: torch.dtype) -> Reader:  # bridge: Json
-    spec = as_spec(spec)  # bridge
+def reader_for(spec: InputSpec, floats: torch.dtype) -> Reader:
     if spec.kind == "node":
         raise FlatshotError("a run on a graph has no predictor; call the learner on Episodes that hold the graph")
     readers = {"image": ImageReader, "table": RowReader, "text": TextReader}

@@ -27,10 +27,6 @@ class Reader:
     def __init__(self, spec: InputSpec, floats: torch.dtype) -> None:
         self.spec, self._floats = spec, floats
 
-    @property
-    def inputs(self) -> dict[str, Any]:  # bridge
-        return self.spec.to_json()
-
     def gather(self, raw: Any) -> Items:
         """Inputs to predict."""
         if isinstance(raw, str | os.PathLike) or is_list_of(raw, str | os.PathLike | Image.Image):

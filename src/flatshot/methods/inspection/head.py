@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from flatshot.core import prng
 from flatshot.core.errors import FlatshotError
 from flatshot.engine.network import Probe
-from flatshot.methods import Method
 from flatshot.methods.meta_model import HEAD_ADVICE, MetaModel
+from flatshot.methods.method import Method
 
 
 class _Last(NamedTuple):
@@ -23,11 +23,11 @@ class _Last(NamedTuple):
     """For each example."""
 
 
-def confirm_head(assembly: MetaModel, method: Method, probe: Probe, ways: int) -> None:
+def confirm_head(meta_model: MetaModel, method: Method, probe: Probe, ways: int) -> None:
     """A method that reads or remakes the head's input needs class scores of it. The others need only a last layer."""
-    last, guess = _find_last(assembly, probe), assembly.head_name
-    is_needed = assembly.uses_head and not method.is_metric
-    is_built_on = assembly.co_reads == guess is not None or (assembly.uses_head and assembly.rates is not None)
+    last, guess = _find_last(meta_model, probe), meta_model.head_name
+    is_needed = meta_model.uses_head and not method.is_metric
+    is_built_on = meta_model.co_reads == guess is not None or (meta_model.uses_head and len(meta_model.parts) > 0)
     fits = last and (last.gives_scores if ways else last.keeps_size or is_needed or is_built_on)
     found = last.name if last and fits else None
     if found is None and is_needed:
@@ -41,11 +41,11 @@ def confirm_head(assembly: MetaModel, method: Method, probe: Probe, ways: int) -
             f"the model's {last.model_outputs} outputs may be an embedding or a classifier's, for {ways} classes; "
             f"pass head=False to compare them, or head={last.name!r} to compare the inputs of that layer"
         )
-    assembly.head_name, assembly.head_is_confirmed = found, True
+    meta_model.head_name, meta_model.head_is_confirmed = found, True
 
 
-def _find_last(assembly: MetaModel, probe: Probe) -> _Last | None:
-    layers = assembly.model.named_modules()
+def _find_last(meta_model: MetaModel, probe: Probe) -> _Last | None:
+    layers = meta_model.model.named_modules()
     names: dict[nn.Module, str] = {layer: name for name, layer in layers if isinstance(layer, nn.Linear)}
     latest: dict[nn.Module, Any] = {}
 
@@ -53,7 +53,7 @@ def _find_last(assembly: MetaModel, probe: Probe) -> _Last | None:
         latest.pop(layer, None)
         latest[layer] = output
 
-    with ExitStack() as hooks, assembly.bare():
+    with ExitStack() as hooks, meta_model.bare():
         for layer in names:
             hooks.enter_context(layer.register_forward_hook(note))
         real = probe.task().support_outputs.prediction
@@ -63,7 +63,7 @@ def _find_last(assembly: MetaModel, probe: Probe) -> _Last | None:
             noise = prng.normal(probe.key, *output.shape).to(output)
             noise[0] *= 3  # Or a norm would look like a temperature.
             try:
-                found = _outputs_with(noise, layer, assembly, probe)
+                found = _outputs_with(noise, layer, meta_model, probe)
             except (RuntimeError, ValueError):  # What follows does far more than to pass it on.
                 return None
             if not found.equal(real):
@@ -72,11 +72,11 @@ def _find_last(assembly: MetaModel, probe: Probe) -> _Last | None:
     return None
 
 
-def _outputs_with(noise: Tensor, layer: nn.Module, assembly: MetaModel, probe: Probe) -> Tensor:
+def _outputs_with(noise: Tensor, layer: nn.Module, meta_model: MetaModel, probe: Probe) -> Tensor:
     """With `noise` in place of the layer's output, since a real one can be zero, or equal to another by chance."""
     with (
         layer.register_forward_hook(lambda *call: noise.clone() if call[2].shape == noise.shape else None),
-        assembly.bare(),
+        meta_model.bare(),
     ):
         outputs: Tensor = probe.task().support_outputs.prediction
     return outputs

@@ -1,0 +1,1 @@
+"""What cannot be told by looking at a model, and is decided once by running it."""
