@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 
 from flatshot import FlatshotError, datasets
+from flatshot.core.inputs import ImageInputs
 
-EIGHT_BIT = {"kind": "image", "shape": [3, 4, 6], "inverted": False}
+EIGHT_BIT = ImageInputs((3, 4, 6))
 
 
 def png(levels):
@@ -81,7 +82,7 @@ def test_colour_fills_the_range_from_a_path_an_open_file_or_a_buffer(encode, bit
 def test_grey_with_transparency_fills_the_range_and_is_shown_on_white():
     levels = opaque(np.full((4, 6, 1), 819))
     levels[0, :, 1] = 0
-    image = datasets.read_images([Image.open(io.BytesIO(png(levels)))], EIGHT_BIT | {"white": 4095})
+    image = datasets.read_images([Image.open(io.BytesIO(png(levels)))], ImageInputs((3, 4, 6), white=4095))
     assert image.mean((0, 1, 3)).tolist() == pytest.approx([1, 0.2, 0.2, 0.2])
 
 

@@ -1,6 +1,7 @@
 """Data is known by its content: digests, copied images, and the range of 16-bit scans."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -128,7 +129,7 @@ def test_the_range_is_fitted_on_training_classes_and_a_runs_own_is_kept_for_othe
     Image.fromarray(np.arange(1100, dtype=np.uint16)[None]).save(folder / first.test.classes[0] / "bright.png")
     assert datasets.load(folder, ways=2).train.origin.inputs == first.train.origin.inputs
 
-    as_12_bit = datasets.load(folder, ways=2, prepared_as=first.train.origin.inputs | {"white": 4095})
+    as_12_bit = datasets.load(folder, ways=2, prepared_as=replace(first.train.origin.spec, white=4095))
     assert as_12_bit.train.sample(1).query_x.mean() == pytest.approx(0.45 / 4, abs=0.005)
     assert datasets.load(folder, ways=2).train.sample(1).query_x.mean() == pytest.approx(0.45, abs=0.005)
     with pytest.raises(FlatshotError, match="most of its values are above 1023"):

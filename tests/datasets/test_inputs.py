@@ -65,6 +65,8 @@ def test_a_spec_of_another_kind_is_refused_by_name():
     waves = fs.datasets.load("sinusoid").train.origin.spec
     with pytest.raises(fs.FlatshotError, match="reads vector inputs, and this is a table"):
         fs.datasets.load(ROWS, target="score", group="who", prepared_as=waves)
+    with pytest.raises(fs.FlatshotError, match=r"must be a run's origin\.spec, not a dict"):
+        fs.datasets.load("sinusoid", prepared_as=waves.to_json())
     with pytest.raises(fs.FlatshotError, match="has vector inputs"):
         fs.datasets.read_images([], waves)
     with pytest.raises(fs.FlatshotError, match="unknown kind of input 'sound'"):

@@ -57,7 +57,7 @@ def snapshot(monkeypatch):
 
 def test_offline_a_sentence_model_is_not_mistaken_for_a_plain_one(snapshot):
     save_sentence_model(snapshot, "cls")
-    assert Backbone("maker/model").describe()["pooling"] == "sentence-transformers"
+    assert Backbone("maker/model").record.pooling == "sentence-transformers"
     (snapshot / "modules.json").unlink()
     with pytest.raises(FlatshotError, match="does not show whether"):
         Backbone("maker/model")
@@ -68,4 +68,4 @@ def test_offline_a_plain_model_that_was_downloaded_whole_is_read(snapshot):
     files = {path.name: {"size": path.stat().st_size, "blob_id": "b" * 40} for path in snapshot.iterdir()}
     (trees := snapshot.parents[1] / "trees").mkdir()
     (trees / f"{snapshot.name}.json").write_text(json.dumps({"format_version": 1, "files": files}))
-    assert Backbone("maker/model").describe()["pooling"] == "mean"
+    assert Backbone("maker/model").record.pooling == "mean"

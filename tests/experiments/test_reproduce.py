@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import flatshot as fs
+from flatshot.core.inputs import ImageInputs
 from flatshot.datasets import BENCHMARKS
 from flatshot.datasets.graphs import LabelledGraph, split_graph
-from flatshot.datasets.images.reading import image_inputs
 from flatshot.datasets.splitting import SPLITS, Labelled
 from flatshot.datasets.stores import Pixels
 from flatshot.experiments.reproduction.budget import Clock, Pace
@@ -61,7 +61,7 @@ def stand_ins(monkeypatch):
         classes = {split: [f"{split}{number}" for number in range(100)] for split in SPLITS}
         members = dict(zip(itertools.chain(*classes.values()), torch.arange(3600).split(12), strict=True))
         pixels = torch.randint(256, (3600, 1, 4, 4), dtype=torch.uint8)
-        return Labelled(Pixels(pixels), members, classes, image_inputs((1, 4, 4)))
+        return Labelled(Pixels(pixels), members, classes, ImageInputs((1, 4, 4)))
 
     def nodes(seed):
         graph = LabelledGraph(torch.rand(90, 3), torch.randint(90, (2, 100)), torch.arange(90) % 15)

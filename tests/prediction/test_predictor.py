@@ -9,6 +9,7 @@ from torch import nn
 
 import flatshot as fs
 from flatshot import FlatshotError
+from flatshot.core.inputs import ImageInputs
 from flatshot.prediction import examples
 
 METHODS = [name for name in fs.methods.METHODS if name not in ("g-meta", "amm-gnn")]
@@ -132,7 +133,7 @@ def test_a_saved_predictor_holds_only_json_and_tensors(tmp_path):
 
 def test_bad_examples_are_refused(monkeypatch):
     learner = learner_of("maml")
-    learner.origin = fs.datasets.Origin("", {}, {"kind": "image", "shape": [1, 8, 8], "inverted": False})
+    learner.origin = fs.datasets.Origin("", {}, ImageInputs((1, 8, 8)))
     monkeypatch.setattr(examples, "MOST_SUPPORT_VALUES", 640)
     for x, y, message in [
         (images(3), list("ab"), "3 examples and 2 targets"),

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import flatshot as fs
 from flatshot.cli import main
+from flatshot.core.inputs import InputSpec
 from flatshot.prediction.readers import reader_for
 
 STYLES = {"German": (";", ",", ".", "%d.%m.%Y"), "British": (",", ".", ",", "%d/%m/%y")}
@@ -263,7 +264,7 @@ def reader_of(path, cells):
     """What reads the column `x`, after training on these cells."""
     frame = pd.DataFrame({"kind": np.arange(60) // 10, "x": [cells[row % len(cells)] for row in range(60)]})
     inputs = fs.datasets.load(saved(frame, path), target="kind", ways=2).train.origin.inputs
-    return reader_for(json.loads(json.dumps(inputs)), torch.float32)
+    return reader_for(InputSpec.from_json(json.loads(json.dumps(inputs))), torch.float32)
 
 
 def saved(frame, path):

@@ -34,7 +34,7 @@ def test_they_answer_as_they_did(name, stored):
     for predictor in (fs.load_predictor(stored / "predictor"), adapted, fs.load_predictor("again")):
         found = predictor.predict_proba(WORDS[:2] if is_text else IMAGES[::3])
         np.testing.assert_allclose(found, ANSWERS[name]["probabilities"], atol=1e-5)
-    data = data_of(learner, stored, prepared_as=learner.origin.inputs)
+    data = data_of(learner, stored, prepared_as=learner.origin.spec)
     assert learner.evaluate(data.test, 8).accuracy == pytest.approx(ANSWERS[name]["accuracy"])
 
 
@@ -42,7 +42,7 @@ def test_they_answer_as_they_did(name, stored):
 def test_a_run_on_wrong_features_must_be_trained_again(stored):
     learner = fs.load(stored / "run")
     with pytest.raises(fs.FlatshotError, match=r"trained on wrong features of .*, so train again"):
-        data_of(learner, stored, prepared_as=learner.origin.inputs)
+        data_of(learner, stored, prepared_as=learner.origin.spec)
     with pytest.raises(fs.FlatshotError, match="so train again"):
         learner.adapt(*([WORDS[:2]] if learner.origin.inputs["kind"] == "text" else [IMAGES[:2]]), ["a", "b"])
 

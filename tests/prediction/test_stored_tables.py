@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import flatshot as fs
+from flatshot.core.inputs import InputSpec
 from flatshot.prediction.readers import reader_for
 
 STORED = Path(__file__).parents[1] / "stored_runs/tables-format-1"
@@ -93,8 +94,9 @@ def test_percent_signs_are_refused_where_a_run_had_fractions():
     inputs = {"kind": "table", "shape": [1], "target": {"name": "kind"}, "columns": [share]}
     rows = pd.DataFrame({"kind": np.arange(60) // 10, "share": ["20%", "60%"] * 30})
     with pytest.raises(fs.FlatshotError, match=r"write it as 20 or 0\.2"):
-        reader_for(inputs, torch.float32).gather(rows)
+        reader_for(InputSpec.from_json(inputs), torch.float32).gather(rows)
     with pytest.raises(fs.FlatshotError, match=r"write 12% as 0\.12"):
-        fs.datasets.load(rows, target="kind", ways=2, prepared_as=inputs)
+        fs.datasets.load(rows, target="kind", ways=2, prepared_as=InputSpec.from_json(inputs))
     share |= {"mean": 40, "scale": 20}
-    assert fs.datasets.load(rows, target="kind", ways=2, prepared_as=inputs).train.store[:2, 0].tolist() == [-1, 1]
+    data = fs.datasets.load(rows, target="kind", ways=2, prepared_as=InputSpec.from_json(inputs))
+    assert data.train.store[:2, 0].tolist() == [-1, 1]

@@ -1,7 +1,6 @@
 """A Hugging Face encoder of images or text, cut in two: a frozen part, and last blocks that may adapt."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -97,9 +96,6 @@ class Backbone(nn.Module):
         return BackboneRecord(
             self.name, self.blocks, self.side, self.files.revision, self._digest, self.encoder.pooling, tokenizing
         )
-
-    def describe(self) -> dict[str, Any]:  # bridge: for tests/experiments/test_backbone_identity.py
-        return self.record.to_json()
 
     def count_tokens(self, texts: Sequence[str]) -> Tensor:
         starts = range(0, len(texts), _TEXTS_AT_ONCE)

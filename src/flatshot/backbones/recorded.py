@@ -6,7 +6,7 @@ from flatshot.backbones.files import whereabouts
 from flatshot.backbones.first_release import upgraded
 from flatshot.backbones.pretrained import Backbone
 from flatshot.core.errors import FlatshotError
-from flatshot.core.inputs import BackboneRecord, InputSpec, Json, as_spec
+from flatshot.core.inputs import BackboneRecord, InputSpec
 
 _NOT_IDENTITY = ("name", "revision", "shape")
 
@@ -27,9 +27,8 @@ def identity(record: BackboneRecord) -> dict[str, Any]:
     return {key: value for key, value in upgraded(record).to_json().items() if key not in _NOT_IDENTITY}
 
 
-def require_same_features(trained: InputSpec | Json, given: InputSpec | Json) -> None:  # bridge: Json
+def require_same_features(trained: InputSpec, given: InputSpec) -> None:
     """From the `Origin.spec` of a run and of the tasks that it is given."""
-    trained, given = as_spec(trained), as_spec(given)  # bridge
     if trained.backbone and given.backbone and trained.backbone != given.backbone:
         _require_same(trained.backbone, given.backbone)
 

@@ -311,10 +311,5 @@ _SPEC_BY_KIND: dict[str, type[InputSpec]] = {
 }
 
 
-def as_spec(inputs: InputSpec | Json) -> InputSpec:
-    """For an argument that may be an origin's `spec` or its `inputs`."""
-    return inputs if isinstance(inputs, InputSpec) else InputSpec.from_json(inputs)
-
-
 def _listed(value: Any) -> Any:
     return list(value) if isinstance(value, tuple) else value

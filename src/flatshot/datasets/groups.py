@@ -47,7 +47,7 @@ class Grouped:
     key_of: KeyOf | None = None
 
     def tasks(self, source: str, groups: ClassSplit, options: dict[str, Any]) -> Splits:
-        return split_pool(self, groups, Origin(source, options, self.spec.to_json(), self.digest))  # bridge
+        return split_pool(self, groups, Origin(source, options, self.spec, self.digest))
 
     def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> "GroupTasks":
         return GroupTasks(self, classes, split, origin)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from flatshot.core.errors import FlatshotError, require_count, require_known
-from flatshot.core.inputs import InputSpec, Json, as_spec
+from flatshot.core.inputs import InputSpec
 from flatshot.datasets.benchmarks.registry import BENCHMARKS
 from flatshot.datasets.benchmarks.sinusoid import sinusoid
 from flatshot.datasets.features import Pretrained
@@ -40,7 +40,7 @@ def load(
     backbone_blocks: int = 0,
     backbone_size: int | None = None,
     device: torch.device | str = "cpu",
-    prepared_as: InputSpec | Json | None = None,  # bridge: Json
+    prepared_as: InputSpec | None = None,
 ) -> Splits:
     """The training, validation and test tasks of a benchmark, a folder of class folders, or a table or data frame.
 
@@ -76,7 +76,8 @@ def load(
         >>> data.train.sample(4).support_x.shape
         torch.Size([4, 5, 1, 8, 16])
     """
-    prepared_as = as_spec(prepared_as) if prepared_as else None  # bridge
+    if not isinstance(prepared_as, InputSpec | None):
+        raise FlatshotError(f"prepared_as must be a run's origin.spec, not a {type(prepared_as).__name__}")
     require_count("split_seed", split_seed, minimum=0)
     asked: dict[str, Any] = {"ways": ways, "shots": shots, "queries": queries, "test_queries": test_queries}
     own: dict[str, Any] = {"split_seed": split_seed, "held_out": held_out, **asked}

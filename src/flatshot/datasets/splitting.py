@@ -84,8 +84,7 @@ class Labelled:
 
     def tasks(self, source: str, size: EpisodeSize, **options: Any) -> Splits:
         """The three splits, with an origin that records `size` and `options`."""
-        inputs = self.spec.to_json()  # bridge
-        origin = Origin(source, size.options() | options, inputs, self.digest, copies=self.copies)
+        origin = Origin(source, size.options() | options, self.spec, self.digest, copies=self.copies)
         return split_pool(self, self.classes, origin)
 
     def tasks_of(self, split: str, classes: Sequence[str], origin: Origin) -> ClassTasks:

@@ -14,7 +14,7 @@ from torch import Tensor
 from flatshot.core import prng
 from flatshot.core.episodes import Episodes, Nested, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError, require_count
-from flatshot.core.inputs import InputSpec, Json
+from flatshot.core.inputs import InputSpec, Json, UnknownInputs
 from flatshot.datasets.identity import KeyOf, digest_of
 
 _DIGESTED_EPISODES = 8
@@ -37,8 +37,8 @@ class Origin:
     """A benchmark's name or an absolute path."""
     options: dict[str, Any] = field(default_factory=dict)
     """With these, `datasets.load(source, **options)` gives the same splits again."""
-    inputs: dict[str, Any] = field(default_factory=dict)  # bridge: the field is to be `spec`, and this a property
-    """`spec` in JSON values."""
+    spec: InputSpec = field(default_factory=UnknownInputs)
+    """What one input is, and how raw input becomes one."""
     digest: str = ""
     """Of the data's content, so the same wherever it lies. Empty if that is not known."""
     held_out: dict[str, list[str]] = field(default_factory=dict, repr=False)
@@ -48,19 +48,22 @@ class Origin:
     copies: int = 0
     """How many images were left out as exact copies of others."""
 
-    @functools.cached_property
-    def spec(self) -> InputSpec:  # bridge
-        """What one input is, and how raw input becomes one."""
-        return InputSpec.from_json(self.inputs)
+    @property
+    def inputs(self) -> dict[str, Any]:
+        """`spec` in JSON values."""
+        return self.spec.to_json()
 
     def to_json(self) -> dict[str, Any]:
         """As a run keeps it."""
-        return asdict(self)
+        saved = asdict(self) | {"inputs": self.inputs}
+        del saved["spec"]
+        return saved
 
     @classmethod
     def from_json(cls, saved: Json) -> Self:
         """From what `to_json` gave, in this release or an earlier one."""
-        return cls(**saved)
+        fields = dict(saved)
+        return cls(spec=InputSpec.from_json(fields.pop("inputs")), **fields)
 
 
 class Tasks(ABC):
@@ -129,7 +132,7 @@ def identity_of(tasks: Tasks) -> dict[str, Any]:
     }
     options = {name: value for name, value in origin.options.items() if name != "backbone"}  # The inputs describe it.
     data = {"digest": digest, "source": origin.source, "copies": origin.copies or None}
-    return data | {"options": options, "inputs": origin.spec.to_json()} | episodes
+    return data | {"options": options, "inputs": origin.inputs} | episodes
 
 
 class Store(Protocol):

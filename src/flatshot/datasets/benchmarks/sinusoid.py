@@ -30,6 +30,6 @@ class SineWaves(Tasks):
 def sinusoid(source: str, size: EpisodeSize, split_seed: int) -> Splits:
     """Three separate streams of waves."""
     options = size.options() | {"ways": None, "split_seed": split_seed}
-    origin = Origin(source, options, VectorInputs((1,), outputs=1).to_json(), digest_of("sine waves"))  # bridge
+    origin = Origin(source, options, VectorInputs((1,), outputs=1), digest_of("sine waves"))
     train, val, test = (SineWaves(split, size.shots, size.queries_in(split), origin) for split in SPLITS)
     return Splits(train, val, test)

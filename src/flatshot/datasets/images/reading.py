@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from flatshot.core.errors import FlatshotError, require_count
-from flatshot.core.inputs import ImageInputs, InputSpec, Json, as_spec
+from flatshot.core.inputs import ImageInputs, InputSpec, Json
 from flatshot.datasets.identity import content_key
 from flatshot.datasets.images.depth import in_bytes, levels_of, peak_of
 from flatshot.datasets.stores import unit_range
@@ -33,10 +33,6 @@ _UPRIGHTING_BY_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-
-
-def image_inputs(shape: Sequence[int]) -> ImageInputs:  # bridge: for tests/experiments/test_reproduce.py
-    return ImageInputs(tuple(shape))
 
 
 class Survey(NamedTuple):
@@ -77,7 +73,8 @@ def read_images(images: Iterable[ImageLike], inputs: InputSpec | Json) -> Tensor
         >>> fs.datasets.read_images([Image.new("RGB", (64, 32), "white")], origin.spec).shape
         torch.Size([1, 1, 8, 16])
     """
-    if not isinstance(spec := as_spec(inputs), ImageInputs):
+    spec = inputs if isinstance(inputs, InputSpec) else InputSpec.from_json(inputs)
+    if not isinstance(spec, ImageInputs):
         raise FlatshotError(f"read_images needs the origin of images, and this one has {spec.kind} inputs")
     pixels = [read_pixels(image, spec) for image in images]
     return unit_range(torch.from_numpy(np.array(pixels, np.uint8).reshape(-1, *spec.shape)))
