@@ -1,7 +1,7 @@
 """Runs a job over a meta-batch: shared among ranks, in chunks, on threads, or as a CUDA graph."""
 
 import functools
-import warnings
+import traceback
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,17 +11,17 @@ from torch import Tensor
 from flatshot.core import ranks
 from flatshot.core.episodes import Nested, tensors_in
 from flatshot.engine.batch import Batch, Inputs
-from flatshot.engine.keys import signature
+from flatshot.engine.keys import Key, signature
 from flatshot.engine.network import Network
-from flatshot.engine.runtime.cuda_graph import CudaGraph
+from flatshot.engine.runtime.cuda_graph import Graphs, give_back_memory, has_graphs
 from flatshot.engine.runtime.precision import arithmetic
-from flatshot.engine.runtime.threads import side_by_side
-from flatshot.engine.tracing.programs import Programs
+from flatshot.engine.runtime.threads import share_of_cores, side_by_side
 from flatshot.engine.tracing.survey import Request, Survey, Traced, Traces
 from flatshot.engine.weights import Partition
 
 Job = Callable[..., Sequence[Tensor]]
 """`(batch, *tensors)` to tensors. Equal jobs compute the same thing."""
+Found = dict[Request, Traced | None]
 
 
 @dataclass
@@ -33,7 +33,8 @@ class Runner:
     """What each job asked for when it last ran."""
     is_pure: dict[Hashable, bool] = field(default_factory=dict)
     """Whether a job runs on traced programs alone, and so touches no module and waits for no value."""
-    graphs: dict[Hashable, CudaGraph | None] = field(default_factory=dict)
+    is_capturable: dict[Hashable, bool] = field(default_factory=dict)
+    graphs: Graphs = field(default_factory=Graphs)
     largest_chunk: int | None = None
     """Set once the device has run out of memory."""
 
@@ -73,67 +74,78 @@ class Workload:
 
     def _by_chunk(self, job: Job, *tensors: Tensor) -> list[Sequence[Tensor]]:
         """The results of `job` on each chunk of tasks, in order."""
+        device = self.inputs.keys.device
         while True:
             chunk = min(self.chunk, self.runner.largest_chunk or self.chunk)
             try:
-                with (
-                    torch.autograd.set_multithreading_enabled(False),
-                    arithmetic(self.precision, self.inputs.keys.device),
-                ):
-                    return replace(self, chunk=chunk)._map(job, tensors)
-            except torch.OutOfMemoryError:
-                if chunk == 1:
-                    raise
-                self.runner.largest_chunk = chunk // 2
-                self.runner.graphs.clear()
+                with torch.autograd.set_multithreading_enabled(False), arithmetic(self.precision, device):
+                    return (self if chunk == self.chunk else replace(self, chunk=chunk))._map(job, tensors)
+            except torch.OutOfMemoryError as error:
+                traceback.clear_frames(error.__traceback__)  # They hold the failed attempt's tensors.
+                if not give_back_memory(device):
+                    if chunk == 1:
+                        raise
+                    self.runner.largest_chunk = chunk // 2
 
     def _map(self, job: Job, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        runner, batches = self.runner, self._batches(self.inputs, self.survey.find)
-        call = job, len(self.inputs.keys), self.chunk, signature(tensors)
-        if runner.traces is not None and self._is_pure(call, job, tensors):
-            if self.inputs.keys.is_cpu:
-                return side_by_side(lambda batch: job(batch, *tensors), batches)
-            arguments = self.inputs, tensors, {request: self.survey.find(request) for request in runner.requests[call]}
-            if self.inputs.keys.is_cuda and (graph := self._graph((call, *self._programs(call)), job, arguments)):
-                results: list[Sequence[Tensor]] = graph(arguments)
-                return results
-        return [job(batch, *tensors) for batch in batches]
+        runner = self.runner
+        if runner.traces is None:
+            return self._in_turn(job, (self.inputs, tensors), self.survey.find)
+        call = Key(job, len(self.inputs.keys), self.chunk, signature(tensors))
+        found = {request: self.survey.find(request) for request in runner.requests.get(call, ())}
+        variant = _variant(call, found)
+        if (is_pure := None not in found.values() and runner.is_pure.get(variant)) is None:
+            return self._first_time(call, job, tensors)
+        if is_pure and self.inputs.keys.is_cpu:
+            return side_by_side(lambda batch: job(batch, *tensors), self._batches(self.inputs, self.survey.find))
+        arguments = self.inputs, tensors, [*found.values()]
+        if is_pure and self._is_capturable(variant, arguments):
 
-    def _programs(self, call: Hashable) -> list[Programs | None]:
-        return [traced and traced.programs for traced in map(self.survey.find, self.runner.requests.get(call, ()))]
+            def run(given: Nested) -> list[Sequence[Tensor]]:
+                return self._in_turn(job, given, dict(zip(found, given[2], strict=True)).__getitem__)
 
-    def _is_pure(self, call: Hashable, job: Job, tensors: Sequence[Tensor]) -> bool:
-        """Tracing is not safe beside other threads or inside a capture, so a rehearsal gets it done."""
-        if None in (programs := self._programs(call)):
-            return False
-        if (call, *programs) not in self.runner.is_pure:
-            asked: dict[Request, Traced | None] = {}
-            batches = self._batches(self.inputs, lambda request: asked.setdefault(request, self.survey.find(request)))
-            for batch in {len(batch): batch for batch in batches}.values():
-                job(batch, *tensors)
-            self.runner.requests[call] = list(asked)
-            programs = self._programs(call)
-            self.runner.is_pure[call, *programs] = all(each and each.all_traced for each in programs)
-        return self.runner.is_pure[call, *programs]
+            results: list[Sequence[Tensor]] = runner.graphs.run(variant, run, arguments)
+            return results
+        return self._in_turn(job, arguments, self.survey.find)
+
+    def _first_time(self, call: Key, job: Job, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """Tracing is not safe beside other threads or inside a capture, so a chunk of each size first runs alone."""
+        found: Found = {}
+        batches = self._batches(self.inputs, lambda request: found.setdefault(request, self.survey.find(request)))
+        side_by_side_later = len(batches) if self.inputs.keys.is_cpu else 1
+        # Rounding depends on the number of threads, and a resumed run must repeat this call exactly.
+        with share_of_cores(side_by_side_later) as is_share:
+            done = {batch: job(batch, *tensors) for batch in {len(batch): batch for batch in batches}.values()}
+        is_pure = all(traced and traced.programs.all_traced for traced in found.values())
+        self.runner.requests[call], self.runner.is_pure[_variant(call, found)] = list(found), is_pure
+        if is_share and not is_pure:
+            done.clear()
+
+        def result(batch: Batch) -> Sequence[Tensor]:
+            return done[batch] if batch in done else job(batch, *tensors)
+
+        return side_by_side(result, batches) if is_share and is_pure else list(map(result, batches))
+
+    def _is_capturable(self, variant: Hashable, arguments: Nested) -> bool:
+        if (verdict := self.runner.is_capturable.get(variant)) is None:
+            device = self.inputs.keys.device
+            verdict = self.runner.is_capturable[variant] = (
+                has_graphs(device)
+                and all(traced.programs.is_capturable for traced in arguments[2])
+                and all(each.device == device and each.layout == torch.strided for each in tensors_in(arguments))
+            )
+        return verdict
+
+    def _in_turn(self, job: Job, arguments: Nested, find: Callable[[Request], Traced | None]) -> list[Sequence[Tensor]]:
+        inputs, tensors, *_ = arguments
+        return [job(batch, *tensors) for batch in self._batches(inputs, find)]
 
     def _batches(self, inputs: Inputs, find: Callable[[Request], Traced | None]) -> list[Batch]:
         starts = range(0, len(inputs.keys), self.chunk)
         chunks = [inputs.take(slice(start, start + self.chunk)) for start in starts] if len(starts) > 1 else [inputs]
         return [Batch(self.network, self.partition, find, chunk) for chunk in chunks]
 
-    def _graph(self, key: Hashable, job: Job, arguments: Nested) -> CudaGraph | None:
-        def run(copies: Nested) -> list[Sequence[Tensor]]:
-            inputs, tensors, found = copies
-            return [job(batch, *tensors) for batch in self._batches(inputs, found.__getitem__)]
 
-        if key not in self.runner.graphs:
-            is_capturable = all(traced.programs.is_capturable for traced in arguments[2].values())
-            is_capturable &= all(tensor.is_cuda for tensor in tensors_in(arguments))
-            try:
-                self.runner.graphs[key] = CudaGraph(run, arguments) if is_capturable else None
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                warnings.warn(f"running without a CUDA graph, which is slower: {error}", stacklevel=2)
-                self.runner.graphs[key] = None
-        return self.runner.graphs[key]
+def _variant(call: Key, found: Found) -> Key:
+    """A call, on the programs that its module's Python calls for at present."""
+    return Key(call, *(traced and traced.programs for traced in found.values()))

@@ -3,8 +3,9 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
 import torch
@@ -14,11 +15,25 @@ Result = TypeVar("Result")
 
 
 def side_by_side(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    cores = torch.get_num_threads()
-    # Whoever is watching the operators, such as a memory meter, sees only this thread.
-    if (workers := min(cores, len(items))) == 1 or torch._C._len_torch_dispatch_stack():
+    if (workers := _workers_for(len(items))) == 1:
         return [function(item) for item in items]
-    return list(_pool(workers, cores, os.getpid()).map(function, items))
+    return list(_pool(workers, torch.get_num_threads(), os.getpid()).map(function, items))
+
+
+@contextmanager
+def share_of_cores(items: int) -> Iterator[bool]:
+    """Within this the thread has the cores that each of so many `items` would. Says whether that is fewer than all."""
+    cores, workers = torch.get_num_threads(), _workers_for(items)
+    with ExitStack() as stack:
+        if workers > 1:
+            stack.callback(torch.set_num_threads, cores)
+            torch.set_num_threads(cores // workers)
+        yield workers > 1
+
+
+def _workers_for(items: int) -> int:
+    # Whoever is watching the operators, such as a memory meter, sees only this thread.
+    return 1 if torch._C._len_torch_dispatch_stack() else min(torch.get_num_threads(), items)
 
 
 @functools.cache
