@@ -22,7 +22,11 @@ def provide(words, train):
         _pictures(Path("_pictures"), classes=20)
         train(["train", "_pictures", "--out", str(path), "--queries", "2", "--image-size", "16"])
 
-    for name, make in (_FILES | {"run": run}).items():
+    def omniglot_run(path):
+        train(["train", "omniglot", "--method", "maml", "--out", str(path)])
+
+    Path("FILE.csv").unlink(missing_ok=True)  # In a synopsis, it stands for a new name each time.
+    for name, make in (_FILES | {"run": run, "RUN": run, "runs/omniglot": omniglot_run}).items():
         if name in words and not Path(name).exists():
             make(Path(name))
 
@@ -106,10 +110,13 @@ def _backbone(kind):
 
 
 _FILES = {
+    "EXAMPLES": _pictures,
+    "INPUT...": _pictures,
     "cifar-fs": _cifar,
     "examples": _pictures,
     "facebook/dinov2-small": _backbone("dinov2"),
     "messages.xlsx": _messages,
+    "my-photos": lambda path: _pictures(path, classes=30),
     "parkinsons_updrs.data": lambda path: path.symlink_to(_real("parkinsons/parkinsons_updrs.data")),
     "sentence-transformers/all-MiniLM-L6-v2": _backbone("bert"),
     "train.csv": lambda path: path.symlink_to(_real("banking77/train.csv")),

@@ -31,6 +31,11 @@ class Block(NamedTuple):
         return [shlex.split(re.sub(r"(?<!\S)\[(-[^]]*)\]", r"\1", line)) for line in lines]
 
     @property
+    def runnable_commands(self):
+        """The rest need mini-ImageNet, which is too large for a test."""
+        return [each for each in self.commands if "mini-imagenet" not in each and each[:2] != ["reproduce", "all"]]
+
+    @property
     def is_program(self):
         return self.language == "python" and not self.file
 
@@ -56,13 +61,5 @@ def blocks(page):
     return [block for block in all_blocks(page) if not block.text.startswith(NOT_RUN)]
 
 
-def is_walkthrough(page):
-    """Whether the page's commands are steps to follow: it gives them a file, or its Python opens what they wrote."""
-    found = blocks(page)
-    commands = "\n".join(" ".join(command) for block in found for command in block.commands)
-    opened = {name for block in found for name in re.findall(r'\bload\w*\("(.+?)"', block.text)}
-    return any(block.file for block in found) or bool(opened & set(re.findall(r"--(?:out|save) (\S+)", commands)))
-
-
 def has_steps(page):
-    return is_walkthrough(page) or any(block.is_program for block in blocks(page))
+    return any(block.is_program or block.runnable_commands for block in blocks(page))

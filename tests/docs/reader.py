@@ -40,7 +40,7 @@ def parse(arguments):
 
 def follow(page, *expressions):
     """Returns all that the page printed, and then the value of each expression among its variables."""
-    printed, walkthrough = "", pages.is_walkthrough(page)
+    printed = ""
     with new_process() as python:
         for block in pages.blocks(page):
             if block.file:
@@ -48,8 +48,8 @@ def follow(page, *expressions):
                 Path(block.file).write_text(block.text, encoding="utf-8")
             elif block.is_program:
                 printed += _result(python.submit(_printed_by, _execute, block, str(page)))
-            elif walkthrough:
-                printed += "".join(map(run_command, block.commands))
+            else:
+                printed += "".join(map(run_command, block.runnable_commands))
         return printed, *(python.submit(_evaluate, expression).result() for expression in expressions)
 
 

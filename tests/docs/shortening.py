@@ -20,9 +20,13 @@ def shorten_command(arguments, options):
     # Pre-training and --tune are off unless asked for, and a time takes the place of steps.
     names = {"--" + name.replace("_", "-"): most for name, most in MOST.items() if name != "pretrain_steps"}
     names |= {option: 2 for option in ("--pretrain-steps", "--tune") if option in arguments}
+    if "--steps" in arguments:  # As many as it has digits, so that a longer training still extends a shorter one.
+        names["--steps"] = len(arguments[arguments.index("--steps") + 1])
     if {"--budget", "--seconds"} & set(arguments):
         del names["--steps"]
         names |= {option: 2 for option in ("--budget", "--seconds") if option in arguments}
+    if "--path" not in arguments:
+        names["--path"] = "plain"  # Tracing a model takes longer than three steps.
     return [*arguments, *(f"{option}={most}" for option, most in names.items() if option in options)]
 
 

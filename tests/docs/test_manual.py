@@ -1,6 +1,7 @@
 """The code in the README and the docs runs, and so does that of the released manual."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pages
@@ -17,12 +18,14 @@ def name_of(page):
 
 
 def code_of(page):
-    return [block.commands or block.text for block in pages.blocks(page) if block.commands or block.is_program]
+    return {str(block.commands or block.text) for block in pages.blocks(page) if block.commands or block.is_program}
 
 
 CURRENT = pages.manual()
-# A released page whose code is still the manual's, word for word, runs as that page.
-PAGES = CURRENT + [page for page in sorted(RELEASED.rglob("*.md")) if code_of(page) not in map(code_of, CURRENT)]
+# A released page whose code is all still on one page, word for word, runs as that page.
+PAGES = CURRENT + [
+    page for page in sorted(RELEASED.rglob("*.md")) if not any(code_of(page) <= code_of(each) for each in CURRENT)
+]
 
 
 def trains(page):
@@ -53,12 +56,36 @@ def predicts_new_patients(page):
     assert abs(pd.read_csv("predictions.csv").prediction - truth.to_numpy()).mean() < spread
 
 
+def takes_a_part_from_training_to_prediction(page):
+    printed, steps, scale, weights = reader.follow(
+        page, "run.steps_taken", "run.method.head.scale", "run.state_dict()['meta_model.parts.head.learned'].tolist()"
+    )
+    assert len(Path("my_parts.py").read_text().splitlines()) < 50
+    assert (steps, scale) == (4, 20) and set(weights) != {1}  # The second training extended the first one's three.
+    assert "scale" in tomllib.loads(Path("tuning/config.toml").read_text())
+    assert "cosine-net − protonet" in printed
+    adapted, saved = re.findall(r"unknown\.png +class\d +\S+", printed)
+    assert adapted == saved
+
+
+def agrees_with_higher(page):
+    pytest.importorskip("higher")
+    assert reader.follow(page, "float(model[0].weight.grad.norm())")[1] > 0  # The page itself compares the two.
+
+
 CHECKS = {
+    "docs/new-method.md": takes_a_part_from_training_to_prediction,
+    "docs/porting.md": agrees_with_higher,
+    "docs/tour.md": trains,
     "docs/python.md": trains,
     "docs/comparing.md": trains,
     "docs/guides/images.md": classifies_images,
     "docs/guides/text.md": classifies_text,
     "docs/guides/tables.md": predicts_new_patients,
+}
+# A released page keeps its namesake's check, unless that page now has another example.
+RELEASED_CHECKS = {
+    f"{RELEASED.name}/{name}": check for name, check in (CHECKS | {"docs/new-method.md": trains}).items()
 }
 
 
@@ -70,9 +97,15 @@ def test_every_command_parses(subtests):
             reader.parse(command)
 
 
+def test_the_projects_files_that_commands_name_exist():
+    shell = "".join(block.text for page in CURRENT for block in pages.blocks(page) if block.language == "sh")
+    named = re.findall(r"(?<!\S)(?:benchmarks|scripts|tests)/[\w./-]+", shell)
+    assert named and not [name for name in named if not (pages.ROOT / name).exists()]
+
+
 @pytest.mark.parametrize("page", list(filter(pages.has_steps, PAGES)), ids=name_of)
 def test_a_page_runs_from_top_to_bottom(page):
-    CHECKS.get(name_of(page).removeprefix(f"{RELEASED.name}/"), reader.follow)(page)
+    (CHECKS | RELEASED_CHECKS).get(name_of(page), reader.follow)(page)
 
 
 @pytest.mark.parametrize(

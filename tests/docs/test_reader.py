@@ -36,7 +36,7 @@ def test_blocks_share_their_variables_and_only_a_marked_one_may_fail():
         reader.follow(page_of("python\n1 / 0"))
 
 
-def test_a_page_with_a_file_has_it_written_and_its_commands_run_briefly():
+def test_a_pages_files_are_written_and_its_commands_run_briefly():
     page = page_of(
         'toml title="long.toml"\nmethod = "anil"',
         'python title="mine.py"\nassert __name__ == "mine"',
@@ -47,4 +47,4 @@ def test_a_page_with_a_file_has_it_written_and_its_commands_run_briefly():
     printed, steps = reader.follow(page, "learner.steps_taken")
     assert "anil on sinusoid" in printed and steps == 3
     with pytest.raises(AssertionError, match="nowhere"):
-        reader.follow(page_of('python title="mine.py"\n', "sh\nflatshot evaluate nowhere"))
+        reader.follow(page_of("sh\nflatshot evaluate nowhere"))
