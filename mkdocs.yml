@@ -8,10 +8,12 @@ theme:
 
 nav:
   - Home: index.md
+  - tour.md
   - Guides:
       - guides/images.md
       - guides/text.md
       - guides/tables.md
+      - porting.md
   - Using it:
       - command-line.md
       - configuration.md
@@ -42,6 +44,7 @@ nav:
       - flatshot.optim: api/optim.md
   - Project:
       - Changelog: CHANGELOG.md
+      - architecture.md
       - Contributing: CONTRIBUTING.md
 
 validation:
