@@ -1,7 +1,7 @@
 """A batch of few-shot tasks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -62,6 +62,7 @@ class Episodes:
     query_mask: Tensor | None = None
     context: Nested = None
     ways: int | None = None
+    _vouched_versions: list[int] | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         _check_shapes("support", self.support)
@@ -100,21 +101,45 @@ class Episodes:
     def detach(self) -> "Episodes":
         return self._map(Tensor.detach, map_tensors(Tensor.detach, self.context)) if self.requires_grad else self
 
+    def vouched(self) -> "Episodes":
+        """Says that each task has real examples, and all `ways` in its support set. Reading that would stall a GPU."""
+        object.__setattr__(self, "_vouched_versions", self._versions())
+        return self
+
+    @property
+    def _is_vouched(self) -> bool:
+        return self._vouched_versions is not None and self._vouched_versions == self._versions()
+
+    def _versions(self) -> list[int] | None:
+        """They count the writes to the labels and masks, which end the promise."""
+        tensors = tensors_in((self.support_y, self.support_mask, self.query_mask))
+        return None if any(map(Tensor.is_inference, tensors)) else [tensor._version for tensor in tensors]
+
+    def with_inputs(self, support_x: Nested, query_x: Nested) -> "Episodes":
+        """The same labels and masks with other inputs."""
+        return self._like(self.support._replace(x=support_x), self.query._replace(x=query_x), self.context)
+
     def count_ways(self) -> int:
         """One more than the largest label of a real support example."""
         if self.support_y.is_floating_point() or self.support_y.ndim != 2:
             raise FlatshotError("this method compares classes, so it needs one integer label for each example")
+        if self.ways is not None and self._is_vouched:
+            return self.ways
         labels = self.support_y if self.support_mask is None else self.support_y * self.support_mask
         return int(labels.max()) + 1
 
     def require_real_examples(self) -> None:
         for part, mask in {"support": self.support_mask, "query": self.query_mask}.items():
-            if mask is not None and not mask.any(1).all():
+            if mask is not None and not self._is_vouched and not mask.any(1).all():
                 raise FlatshotError(f"{part}_mask is false on every example of task {int(mask.any(1).int().argmin())}")
 
     def _map(self, function: Callable[[Tensor], Tensor], context: Nested) -> "Episodes":
         support, query = map_tensors(function, (self.support, self.query))
-        return Episodes(support.x, support.y, query.x, query.y, support.mask, query.mask, context, self.ways)
+        return self._like(support, query, context)
+
+    def _like(self, support: Examples, query: Examples, context: Nested) -> "Episodes":
+        like = Episodes(support.x, support.y, query.x, query.y, support.mask, query.mask, context, self.ways)
+        return like.vouched() if self._is_vouched else like
 
 
 def _check_shapes(part: str, examples: Examples) -> None:

@@ -122,7 +122,7 @@ class GroupTasks(Tasks):
             place, level = (anchor(values, support.mask, self.is_timed) for values in (support_x, support_y))
             support_x, query_x = beside(support_x, place), beside(query_x, place)
             support_y, query_y = (((y - level) / self.unit).float() for y in (support_y, query_y))
-        return Episodes(support_x, support_y, query_x, query_y, support.mask, query.mask)
+        return Episodes(support_x, support_y, query_x, query_y, support.mask, query.mask).vouched()
 
     def to(self, device: torch.device | str) -> Self:
         moved = super().to(device)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from flatshot.core.devices import send
 from flatshot.datasets.tasks import Store
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -46,7 +47,9 @@ class ConvertedImages:
         images: Tensor = self._images[numbers.flatten()]
         channels, *size = self._shape
         if channels == 1 and images.shape[1] == 3:
-            images = (images * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
+            images = (images * send(torch.tensor(_LUMA, dtype=images.dtype), images.device)[:, None, None]).sum(
+                1, keepdim=True
+            )
         images = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=True)
         images = 1 - images if self._invert else images
         return images.expand(-1, channels, -1, -1).reshape(*numbers.shape, *self._shape)

@@ -223,7 +223,7 @@ class ClassTasks(Tasks):
             labels.expand_as(query).flatten(1),
             context=self.context,
             ways=self.ways,
-        )
+        ).vouched()
 
     def to(self, device: torch.device | str) -> Self:
         moved = super().to(device)

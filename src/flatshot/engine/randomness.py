@@ -47,16 +47,20 @@ class KeyedRandomness(OperatorMode):
         if func is aten.native_dropout.default:
             return _dropout(key, *args)
         # Reading the key's value cannot be traced, so a module that gets here runs task by task.
-        with keyed_generator(key):
+        with keyed_generator(int(key), key.device):
             return func(*args, **kwargs)
 
 
 @contextmanager
-def keyed_generator(key: Tensor) -> Iterator[None]:
-    """Within this PyTorch's own generator starts from `key`. The caller's random state is left as it was."""
-    with torch.random.fork_rng(devices=[key.device] if key.is_cuda else []):
-        generator = torch.cuda.default_generators[key.device.index] if key.is_cuda else torch.default_generator
-        generator.manual_seed(int(key))
+def keyed_generator(key: int, device: torch.device) -> Iterator[None]:
+    """Within this the host's and the device's generators start from `key`. Their states are then put back."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type if others else "cuda"):
+        torch.default_generator.manual_seed(key)
+        if device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(key)
+        elif others:
+            torch.get_device_module(device.type).manual_seed(key)
         yield
 
 

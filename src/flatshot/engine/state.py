@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flatshot.core import prng
+from flatshot.core.devices import send
 from flatshot.core.episodes import Examples, map_tensors
 from flatshot.engine.network import Network, is_tracking_norm, take
 from flatshot.engine.randomness import keyed_generator
@@ -18,14 +19,15 @@ _EXAMPLES_FOR_STATISTICS = 8
 
 
 def advance(network: Network, forward: Callable[[Examples], object], support: Examples, key: Tensor) -> None:
-    """One pass of `forward` over a support set, as in ordinary training: what the network's layers write is kept."""
-    live = set(live_norms(network))
-    if network.is_stock and not live:
-        return
+    """One pass of `forward` over a support set, as in ordinary training: what the network's layers write is kept.
+
+    `key` is on the host.
+    """
+    live, device = set(live_norms(network)), support.y.device
     if support.mask is not None and len((support := take(support, support.mask)).y) == 1:
         return  # Ordinary batch norm would refuse it.
     if network.is_stock and len(support.y) > _EXAMPLES_FOR_STATISTICS:
-        support = take(support, prng.choose(key, _EXAMPLES_FOR_STATISTICS, len(support.y)))
+        support = take(support, send(prng.choose(key, _EXAMPLES_FOR_STATISTICS, len(support.y)), device))
     with ExitStack() as stack:
         for layer in filter(is_tracking_norm, network.layers):
             stack.callback(setattr, layer, "training", layer.training)
@@ -36,7 +38,7 @@ def advance(network: Network, forward: Callable[[Examples], object], support: Ex
             # What a layer in `eval()` mode sets is a cache, which the next step would find stale.
             resting = [layer for layer in network.layers if not layer.training]
             stack.enter_context(Snapshot({layer: vars(layer) for layer in resting}).restored())
-        stack.enter_context(keyed_generator(key))
+        stack.enter_context(keyed_generator(int(key), device))
         forward(Examples(map_tensors(torch.clone, support.x), support.y))
 
 

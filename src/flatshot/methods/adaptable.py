@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from flatshot.core import prng
+from flatshot.core.devices import send
 from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec
@@ -58,6 +59,10 @@ class Adaptable:
     def device(self) -> torch.device:
         return self.meta_model.first_trainable().device
 
+    def keys(self, tasks: int) -> Tensor:
+        """The key of each task, on the host."""
+        return prng.derive(self.key, torch.arange(tasks))
+
     def network(self, *, training: bool) -> Network:
         return Network(self.meta_model, self.loss, self.norm, training, self.meta_model.frozen_norms)
 
@@ -99,7 +104,6 @@ class Adaptable:
         device, each = episodes.support_y.device, len(episodes) // len(everyone)
         self.inspect(episodes)
         problem = Bilevel.of(self.meta_model, self.method, episodes.count_ways() if self.method.needs_classes else 0)
-        roots = torch.tensor([member.key for member in everyone])
         network = self.network(training=training)
         networks = [member.network(training=training) for member in members] or [network]
         state.shorten_embeddings([layer for own in networks for layer in own.layers])
@@ -107,7 +111,7 @@ class Adaptable:
             network,
             problem.partition,
             episodes,
-            prng.derive(roots[:, None], torch.arange(each)).flatten().to(device),
+            send(torch.cat([member.keys(each) for member in everyone]), device),
             trial=problem.trial(differentiated=training or differentiated),
             trains=trains,
             members=torch.arange(len(episodes), device=device) // each if members else None,

@@ -1,6 +1,5 @@
 """The outer loss F(θ) and the outer direction, which always comes from the whole meta-batch however that is split."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from flatshot.core import prng
+from flatshot.core.devices import send
 from flatshot.core.errors import FlatshotError
 from flatshot.engine import Batch, Layout, Weights, Workload
 from flatshot.engine.graph_nodes import nodes_behind, stray_leaf
@@ -37,10 +37,9 @@ class OuterStep(NamedTuple):
     """For each role whose part has state, what is added to that, as one vector."""
 
     @property
-    def is_finite(self) -> bool:
-        return math.isfinite(
-            sum((each.sum() for each in self.state_changes.values()), self.loss + self.direction.sum())
-        )
+    def total(self) -> Tensor:
+        """A scalar that is finite only if the whole step is."""
+        return sum((each.sum() for each in self.state_changes.values()), self.loss + self.direction.sum())
 
     def rows(self) -> list["OuterStep"]:
         """Each member's, from that of a population."""
@@ -176,12 +175,13 @@ class MetaBatch:
         return {role: flat_state(part, before) - Layout.of(before, before).flatten(before)}
 
     def _table(self, like: Tensor) -> Tensor:
-        return like.new_tensor([[value_of(method, setting) for setting in self._varied] for method in self._members])
+        rows = [[value_of(method, setting) for setting in self._varied] for method in self._members]
+        return send(torch.tensor(rows, dtype=like.dtype), like.device)
 
     def _mean(self, theta: Tensor, query_loss: QueryLoss, *, differentiate: bool = True) -> list[Tensor]:
         method, arguments = self.problem.method, [theta, self._table(theta)]
         if self._step < method.multi_step:
-            arguments.append(theta.new_tensor((1 - self._step / method.multi_step) / method.inner_steps))
+            arguments.append(theta.new_full((), (1 - self._step / method.multi_step) / method.inner_steps))
         sums = self._workload.sum(OuterLoss(self.problem, query_loss, differentiate, self._varied), *arguments)
         tasks_each = len(self._workload.inputs.keys) // max(1, len(self._members))
         return [total / tasks_each for total in sums]

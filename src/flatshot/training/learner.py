@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -30,9 +29,11 @@ from flatshot.prediction.examples import predictor_for
 from flatshot.storage import migrations, runs
 from flatshot.training import evaluating, trainable
 from flatshot.training.evaluation import Evaluation
-from flatshot.training.fitting import Fit, Plan, fit_together
+from flatshot.training.fitting import Fit, Plan
+from flatshot.training.loop import fit_together
 from flatshot.training.optimizers import MakesOptimizer, OuterOptimizer
 from flatshot.training.scores import METRICS, MetricFunction
+from flatshot.training.stepping import Step
 from flatshot.training.trainable import Trainable
 
 
@@ -120,9 +121,9 @@ class Learner(Trainable):
         Returns:
             The outer loss, a scalar.
         """
-        layout, (outer,) = trainable.outer_step(self, episodes)
-        trainable.accumulate(self, layout, outer)
-        return outer.loss
+        step = Step.of(self, episodes)
+        step.accumulate()
+        return step.outer.loss
 
     def step(self, episodes: Episodes) -> Tensor:
         """One outer step on a meta-batch: clear the gradients, `backward`, and the optimiser. Returns the loss."""
@@ -163,11 +164,12 @@ class Learner(Trainable):
             validation_episodes: In each validation.
             average: Validate and keep a moving average of the weights, over about this many steps.
             checkpoints: A folder. The same call then resumes from where an earlier one stopped.
-            report: Called after every step.
+            report: Called after every step. A GPU finds a diverged step up to 50 steps late, and then takes and reports
+                the steps before it again.
         """
         plan = Plan(steps, meta_batch, schedule, validate_every, validation_episodes, checkpoints, average)
         trainable.inspect(self, tasks)
-        fit_together([self], partial(trainable.outer_step, self), plan, tasks, validate, report)
+        fit_together([self], lambda episodes: [Step.of(self, episodes)], plan, tasks, validate, report)
         return self
 
     @torch.inference_mode(False)

@@ -8,15 +8,17 @@ import torch
 from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets.tasks import Tasks
-from flatshot.engine import Layout, state
+from flatshot.engine import state
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.engine.tracing.survey import Request
 from flatshot.methods.adaptable import Adaptable
-from flatshot.methods.outer import MetaBatch, OuterStep
+from flatshot.methods.outer import MetaBatch
 from flatshot.methods.rows import can_be_rows
-from flatshot.training.fitting import Fit, Plan, fit_together
+from flatshot.training.fitting import Fit, Plan
 from flatshot.training.learner import Learner
-from flatshot.training.trainable import advance_layers, inspect, outer_step
+from flatshot.training.loop import fit_together
+from flatshot.training.stepping import Step
+from flatshot.training.trainable import inspect
 
 
 class Population:
@@ -58,20 +60,20 @@ class Population:
             inspect(member, tasks)
         return fit_together(self.members, self._outer_steps, Plan(steps, **plan), tasks, validate, report)
 
-    def _outer_steps(self, episodes: Episodes) -> tuple[Layout, list[OuterStep]]:
+    def _outer_steps(self, episodes: Episodes) -> list[Step]:
         leader = max(self.members, key=lambda member: member.steps_taken)
         each = len(episodes) // len(self.members)
         members = list(map(Adaptable.of, self.members))
         if not (self._can_be_rows and _compute_alike(members, episodes[:1])):
-            steps = [outer_step(member, episodes[place * each :][:each]) for place, member in enumerate(self.members)]
-            return steps[0][0], [outer for _, (outer,) in steps]
+            return [Step.of(member, episodes[place * each :][:each]) for place, member in enumerate(self.members)]
         problem, workload, theta = Adaptable.of(leader).prepare(episodes, training=True, trains=True, members=members)
         batch = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
         with arithmetic(leader.engine.precision, theta.device):
             outer = batch.outer_step(theta).rows()
-        for place, member in enumerate(self.members):
-            advance_layers(member, workload, place * each, outer[place])
-        return problem.theta, outer
+        return [
+            Step(member, problem.theta, outer[place], workload, place * each)
+            for place, member in enumerate(self.members)
+        ]
 
 
 def _compute_alike(members: list[Adaptable], episode: Episodes) -> bool:

@@ -3,7 +3,6 @@
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -48,8 +47,7 @@ class Augmented(Tasks):
 
     def draw(self, keys: Tensor) -> Episodes:
         episodes = self._tasks.draw(keys)
-        return replace(
-            episodes,
+        return episodes.with_inputs(
             support_x=self._changed(episodes.support_x, prng.derive(keys, _SUPPORT_KEY)),
             query_x=self._changed(episodes.query_x, prng.derive(keys, _QUERY_KEY)),
         )

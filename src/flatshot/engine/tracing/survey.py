@@ -97,7 +97,7 @@ class Traces:
             return None
         variants.fixed[calls] = fixed
         varying = tuple(place for place, number in enumerate(fixed) if number is None)
-        tensors = [*tape.outside, *(like.new_tensor(tape.numbers[place]) for place in varying)]
+        tensors = [*tape.outside, *(like.new_full((), tape.numbers[place]) for place in varying)]
         return Traced(self._programs_for(request, key), tape, varying, tensors)
 
     def _programs_for(self, request: Request, variant: Key | None) -> Programs:
@@ -139,7 +139,7 @@ class Survey:
     def _record(self, request: Request, *, fused: bool) -> Tape:
         probe = replace(self.probe, network=self.probe.network.but(fused=fused, keys_each_draw=False))
         recorder = Recorder(tensors_in(probe.inputs))
-        with torch.set_grad_enabled(request.differentiated), keyed_generator(probe.key):
+        with torch.set_grad_enabled(request.differentiated), keyed_generator(0, probe.key.device):
             with disable_saved_tensors_hooks(CHECKPOINTING), recorder:
                 measured = request.measure(probe.task())
             nodes = list(nodes_behind([measured]))

@@ -1,0 +1,125 @@
+"""An outer step, from when it is computed until it is in the parameters' `.grad`."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from flatshot.core.episodes import Episodes, Examples, map_tensors
+from flatshot.core.errors import DivergedError
+from flatshot.engine import Layout, Network, Workload, state
+from flatshot.engine.runtime.precision import arithmetic
+from flatshot.engine.snapshot import Snapshot
+from flatshot.methods import Prototypes, Support
+from flatshot.methods.adaptable import Adaptable
+from flatshot.methods.outer import MetaBatch, OuterStep
+from flatshot.training.trainable import Trainable
+
+
+@dataclass(frozen=True)
+class Step:
+    """Computing it has changed nothing. `task` is the first of the learner's own in the workload."""
+
+    learner: Trainable
+    layout: Layout
+    outer: OuterStep
+    workload: Workload
+    task: int = 0
+
+    @classmethod
+    def of(cls, learner: Trainable, episodes: Episodes) -> "Step":
+        with arithmetic(learner.engine.precision, learner.device):
+            problem, workload, theta = Adaptable.of(learner).prepare(episodes, training=True, trains=True)
+            outer = MetaBatch(problem, workload, learner.steps_taken).outer_step(theta)
+        return cls(learner, problem.theta, outer, workload)
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether waiting for its values would stall a device, and all that it changes is in the learner's tensors."""
+        return self.workload.network.is_stock and not self.outer.loss.is_cpu
+
+    def accumulate(self) -> None:
+        """Add the direction to each `.grad`, and advance the states of layers and parts, unless it has diverged."""
+        total, gradients = self.outer.total, self._gradients(self.outer.direction)
+        if not self.can_run_ahead:
+            self._require_finite(total)
+            self._advance_layers()
+        else:  # The device gets all its work before the wait.
+            statistics = [each for layer in state.live_norms(self._network) for each in layer.buffers()]
+            with ExitStack() as undo:
+                undo.callback(copy_all, statistics, [each.clone() for each in statistics])
+                self._advance_layers()
+                self._require_finite(total)
+                undo.pop_all()
+        self._add(gradients, self.outer.state_changes)
+
+    def accumulate_unchecked(self) -> None:
+        """For a caller who will check `outer.total` later, and can undo this."""
+        # Some losses stop a GPU for good if NaN weights reach them.
+        direction, changes = map_tensors(
+            lambda tensor: tensor.nan_to_num(0, 0, 0), (self.outer.direction, self.outer.state_changes)
+        )
+        self._advance_layers()
+        self._add(self._gradients(direction), changes)
+
+    def _require_finite(self, total: Tensor) -> None:
+        learner = self.learner
+        if not math.isfinite(total):
+            raise DivergedError(
+                f"the loss or its gradient is not finite at step {learner.steps_taken + 1}, which was not applied; "
+                f"look for NaN in the data, lower inner_lr ({learner.method.inner_lr}) or the outer rate, or set clip"
+            )
+
+    def _gradients(self, direction: Tensor) -> dict[Tensor, Tensor]:
+        """Each parameter's piece, in memory of its own that is laid out as the parameter's."""
+        parameters, pieces = self._network.tensors, self.layout.unflatten(direction)
+        gradients = {parameters[name]: torch.empty_like(parameters[name]) for name in pieces}
+        copy_all(list(gradients.values()), list(pieces.values()))
+        return gradients
+
+    def _add(self, gradients: dict[Tensor, Tensor], state_changes: dict[str, Tensor]) -> None:
+        learner = self.learner
+        learner._outer.keep_whole(dict(learner.meta_model.named_parameters()))
+        for parameter, gradient in gradients.items():
+            if parameter.grad is None:
+                parameter.grad = gradient
+            else:
+                parameter.grad += gradient
+        for role, change in state_changes.items():
+            own = learner.meta_model.tensors_of(role).state
+            for name, piece in Layout.of(own, own).unflatten(change).items():
+                own[name] += piece
+        learner.steps_taken += 1
+
+    @property
+    def _network(self) -> Network:
+        """The workload of a population has another member's."""
+        network, meta_model = self.workload.network, self.learner.meta_model
+        return network if network.module is meta_model else replace(network, module=meta_model, loss=self.learner.loss)
+
+    def _advance_layers(self) -> None:
+        """Let the layers update what they keep, on one task."""
+        learner, network, inputs = self.learner, self._network, self.workload.inputs
+        if network.is_stock and not state.live_norms(network):
+            return
+
+        def forward(examples: Examples) -> None:
+            outputs, loss = learner.meta_model(examples.x, inputs.context, each_layer_once=True), learner.loss
+            if loss.is_users_own:  # It may keep state too, or use up what the model has collected for it.
+                scores, features = outputs.prediction, outputs.features
+                if learner.method.needs_classes:
+                    scores = Prototypes().scores(features, Support.of(features, examples, int(examples.y.max()) + 1))
+                with Snapshot(loss.aliases(), has_contents=False).restored():
+                    loss(scores, examples, outputs.structured)
+
+        support = map_tensors(lambda tensor: tensor[self.task], inputs.support)
+        with arithmetic(learner.engine.precision, inputs.keys.device):
+            state.advance(network, forward, support, Adaptable.of(learner).keys(1)[0])
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
