@@ -209,7 +209,7 @@ def test_dropout_is_keyed_so_the_meta_gradient_is_the_losss_slope(name):
 
 @pytest.mark.parametrize("name", fs.methods.METHODS)
 def test_every_method_trains_on_a_graph_from_its_recipe(name):
-    steps = 0 if "net" in name else 2
+    steps = 0 if fs.method(name).is_metric else 2
     method = make_method(recipe("node", "citeseer", {"method": name}) | {"inner_steps": steps})
     learner = fs.Learner(fs.models.gcn(FEATURES, 2), method, engine=fs.Engine(PLAIN))
     before = learner.model.conv1.weight.clone()

@@ -263,7 +263,7 @@ def test_blank_text_gets_no_label(train, command):
 def reader_of(path, cells):
     """What reads the column `x`, after training on these cells."""
     frame = pd.DataFrame({"kind": np.arange(60) // 10, "x": [cells[row % len(cells)] for row in range(60)]})
-    inputs = fs.datasets.load(saved(frame, path), target="kind", ways=2).train.origin.inputs
+    inputs = fs.datasets.load(saved(frame, path), target="kind", ways=2).train.origin.spec.to_json()
     return reader_for(InputSpec.from_json(json.loads(json.dumps(inputs))), torch.float32)
 
 
