@@ -34,12 +34,26 @@ class Landscape(NamedTuple):
 def score_by_inner_steps(
     learner: Learner, tasks: Tasks | Episodes, steps: Iterable[int] = (0, 1, 2, 3, 5, 10), episodes: int = 100
 ) -> dict[int, Evaluation]:
+    """An evaluation on the same episodes for each number of inner steps.
+
+    Args:
+        learner: Of a method with an inner loop.
+        tasks: Such as `data.val`, or episodes of your own.
+        steps: The numbers of inner steps.
+        episodes: How many to draw from `tasks`.
+    """
     _require_inner_loop(learner)
     return {count: learner.evaluate(tasks, episodes, inner_steps=count) for count in steps}
 
 
 def landscape(learner: Learner, episodes: Episodes, distances: Sequence[float] | None = None) -> Landscape:
-    """Slices along one random direction, in which each tensor moves by `distance` times its own norm."""
+    """Slices along one random direction, in which each tensor moves by `distance` times its own norm.
+
+    Args:
+        learner: Of a method with an inner loop.
+        episodes: A batch of tasks, such as `data.val.sample(4)`.
+        distances: By default 21, from −0.5 to 0.5.
+    """
     _require_inner_loop(learner)
     distances = tuple(step / 20 for step in range(-10, 11)) if distances is None else tuple(distances)
     problem, workload, theta = Adaptable.of(learner).prepare(episodes, training=False)
@@ -68,8 +82,14 @@ class _Slice:
 
 
 def cka(learner: Learner, episodes: Episodes) -> dict[str, float]:
-    """Linear CKA (Kornblith et al., 2019) of the queries' outputs from each child of the model, before adaptation
-    against after it. It is 1 where adaptation at most rotates or scales them."""
+    """Linear CKA (Kornblith et al., 2019) of the queries' outputs before and after adaptation, by the model's children.
+
+    It is 1 where adaptation at most rotates or scales them.
+
+    Args:
+        learner: Of a method with an inner loop.
+        episodes: A batch of tasks, such as `data.val.sample(4)`.
+    """
     _require_inner_loop(learner)
     plain = replace(Adaptable.of(learner), engine=Engine("plain"))
     problem, workload, theta = plain.prepare(episodes, training=False)

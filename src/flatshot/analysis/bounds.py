@@ -42,6 +42,11 @@ def convergence(learner: Learner, smoothness: float, outer_lr: float) -> Converg
     """The gradient norms that `fit` recorded, beside 4(L₀ − L*)/(γT) + L²α², taking L* = 0 and `smoothness` for L.
 
     The bound is for plain descent on exact gradients, so for Adam on meta-batches it is a yardstick and no promise.
+
+    Args:
+        learner: One that `fit` has trained.
+        smoothness: Such as `curvature(...).smoothness`.
+        outer_lr: γ, the outer learning rate that it was trained with.
     """
     if not learner.history or not outer_lr > 0:
         raise FlatshotError("this needs a learner that `fit` has trained, and its outer rate")
@@ -60,8 +65,13 @@ def convergence(learner: Learner, smoothness: float, outer_lr: float) -> Converg
 def pac_bayes(learner: Learner, untrained: Learner, tasks: Tasks, *, draws: int = 100, risk: float = 0.05) -> PacBayes:
     """A bound that holds with probability 1 − `risk`. The prior is N(θ₀, σ²I) and the posterior N(θ, σ²I).
 
-    `untrained` holds θ₀, which must not depend on the data, and `tasks` is what `fit` was given. The posterior's error
-    is measured on `draws` pairs of weights and a training task, and the bound allows for that sampling.
+    Args:
+        learner: A classifier that `fit` has trained, which holds θ.
+        untrained: Holds θ₀, which must not depend on the data.
+        tasks: What `fit` was given.
+        draws: The pairs of weights and a training task that measure the posterior's error. The bound allows for that
+            sampling.
+        risk: The probability that the bound fails.
     """
     require_count("draws", draws)
     if tasks.ways is None or not learner.episodes_seen:

@@ -19,7 +19,12 @@ class Agreement(NamedTuple):
 
 
 def head_agreement(learner: Learner, episodes: Episodes) -> dict[str, Agreement]:
-    """The meta-gradients of the outer loss's two terms, compared on each layer of the model."""
+    """The meta-gradients of the outer loss's two terms, compared on each layer of the model.
+
+    Args:
+        learner: Of a method with a co-learner.
+        episodes: A batch of tasks, such as `data.val.sample(4)`.
+    """
     if not learner.method.co_learner:
         raise FlatshotError(f"this {learner.method.name} has no co-learner to compare its head with")
     outer, theta = true_outer_loss(learner, episodes)

@@ -39,7 +39,20 @@ class Curvature(NamedTuple):
 
 
 def sharpness(learner: Learner, episodes: Episodes, alpha: float = 0.05, delta: float = 0.0) -> Sharpness:
-    """The surrogate gap of DGS-MAML's equation 6. At `delta` = 0 it is GSAM's, the rise within a radius `alpha`."""
+    """The surrogate gap of DGS-MAML's equation 6. At `delta` = 0 it is GSAM's, the rise within a radius `alpha`.
+
+    Args:
+        learner: Of any method but Reptile and iMAML. It is left unchanged.
+        episodes: A batch of tasks, such as `data.val.sample(4)`.
+        alpha: α in the offset (α/‖g‖ − δ) g.
+        delta: δ in that offset.
+
+    Examples:
+        >>> import flatshot as fs
+        >>> learner = fs.Learner(fs.models.mlp(), fs.method("maml", inner_lr=0.01, inner_steps=1))
+        >>> fs.analysis.sharpness(learner, fs.datasets.load("sinusoid").val.sample(4)).surrogate_gap > 0
+        True
+    """
     direction = SAGM(alpha, delta)
     outer, theta = true_outer_loss(learner, episodes)
     loss, gradient = outer.loss_and_gradient(theta)
@@ -50,7 +63,14 @@ def sharpness(learner: Learner, episodes: Episodes, alpha: float = 0.05, delta: 
 
 
 def curvature(learner: Learner, episodes: Episodes, *, iterations: int = 12, probes: int = 12) -> Curvature:
-    """Of F's Hessian, by Lanczos `iterations` and Hutchinson's `probes` on differences of exact gradients."""
+    """The extreme eigenvalues and the trace of the outer loss's Hessian, from differences of exact gradients.
+
+    Args:
+        learner: Of any method but Reptile and iMAML. It is left unchanged.
+        episodes: A batch of tasks, such as `data.val.sample(4)`.
+        iterations: Of Lanczos's method, for the eigenvalues.
+        probes: Of Hutchinson's estimate, for the trace.
+    """
     require_count("iterations", iterations)
     require_count("probes", probes, minimum=2)
     outer, theta = true_outer_loss(copy.deepcopy(learner).double(), episodes)

@@ -37,6 +37,8 @@ class _FewShot(BaseEstimator):  # type: ignore[misc]
 
 
 class FewShotClassifier(ClassifierMixin, _FewShot):  # type: ignore[misc]
+    """A scikit-learn classifier whose `fit` adapts a trained run to a few examples."""
+
     def fit(self, X: Any, y: Any) -> Self:
         learner, x, y = self._start(X, y)
         check_classification_targets(y)
@@ -57,6 +59,8 @@ class FewShotClassifier(ClassifierMixin, _FewShot):  # type: ignore[misc]
 
 
 class FewShotRegressor(RegressorMixin, _FewShot):  # type: ignore[misc]
+    """A scikit-learn regressor whose `fit` adapts a trained run to a few examples."""
+
     def fit(self, X: Any, y: Any) -> Self:
         learner, x, y = self._start(X, y)
         self.predictor_ = learner.adapt(x, y.astype(np.float64))
