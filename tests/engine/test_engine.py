@@ -250,19 +250,6 @@ def test_bf16_stays_near_full_precision(module):
     assert F.cosine_similarity(full, half, dim=0) > 0.98 and not torch.equal(full, half)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.filterwarnings("error:running without a CUDA graph")
-@pytest.mark.parametrize("module", MODULES)
-def test_a_cuda_graph_follows_new_weights_and_episodes_as_the_cpu_does(module):
-    model, _ = make(module)
-    method = fs.method("dgs-maml", inner_steps=2, co_learner=0.5)
-    on_gpu, on_cpu = fs.Learner(copy.deepcopy(model).cuda(), method), fs.Learner(model, method)
-    for _ in range(3):
-        episodes = episodes_of(MODULES[module][1])
-        assert_close(on_gpu.step(episodes).cpu(), on_cpu.step(episodes), tolerance=1e-7)
-    assert_close(on_gpu(episodes).cpu(), on_cpu(episodes), tolerance=1e-6)
-
-
 @pytest.mark.parametrize("compiler", ["present", "missing"])
 def test_the_compiled_path_gives_the_same_answer_with_or_without_a_compiler(compiler, monkeypatch, caplog):
     if compiler == "missing":

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flatshot.core import prng
+from flatshot.core.devices import as_float64, float64_device
 from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError, require_count
 from flatshot.methods import SAGM
@@ -73,7 +74,7 @@ def curvature(learner: Learner, episodes: Episodes, *, iterations: int = 12, pro
     """
     require_count("iterations", iterations)
     require_count("probes", probes, minimum=2)
-    outer, theta = true_outer_loss(copy.deepcopy(learner).double(), episodes)
+    outer, theta = true_outer_loss(copy.deepcopy(learner).to(float64_device(learner.device)).double(), episodes)
     gradient = outer.loss_and_gradient(theta)[1]
 
     def hessian_times(unit: Tensor) -> Tensor:
@@ -101,7 +102,7 @@ def true_outer_loss(learner: Learner, episodes: Episodes) -> tuple[MetaBatch, Te
 
 def cosine(first: Tensor, second: Tensor) -> float:
     """Zero if either vanishes."""
-    return float(F.cosine_similarity(first.double().flatten(), second.double().flatten(), dim=0, eps=1e-100))
+    return float(F.cosine_similarity(as_float64(first).flatten(), as_float64(second).flatten(), dim=0, eps=1e-100))
 
 
 def _lanczos(times: Callable[[Tensor], Tensor], start: Tensor, iterations: int) -> Tensor:

@@ -3,6 +3,18 @@
 import torch
 from torch import Tensor
 
+WITHOUT_FLOAT64 = {"mps"}
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where work that needs float64 is done for tensors on `device`: there, or else on the CPU."""
+    return torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device
+
+
+def as_float64(tensor: Tensor) -> Tensor:
+    """On its `float64_device`."""
+    return tensor.to(float64_device(tensor.device)).double()
+
 
 def send(small: Tensor, device: torch.device) -> Tensor:
     """A few values from the host, without waiting for the device to finish its work, as `.to(device)` would."""

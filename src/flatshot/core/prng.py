@@ -10,6 +10,8 @@ import math
 import torch
 from torch import Tensor
 
+from flatshot.core.devices import as_float64
+
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
 _MOST_RANKED = 10_000
@@ -38,8 +40,8 @@ def uniform(key: Tensor, *shape: int) -> Tensor:
 
 
 def normal(key: Tensor, *shape: int) -> Tensor:
-    """Float64 standard normal values, of shape `[*key.shape, *shape]`."""
-    quantiles: Tensor = torch.special.ndtri(uniform(key, *shape).double() + 2.0**-25)
+    """Float64 standard normal values, of shape `[*key.shape, *shape]`. They are on the key's `float64_device`."""
+    quantiles: Tensor = torch.special.ndtri(as_float64(uniform(key, *shape)) + 2.0**-25)
     return quantiles
 
 

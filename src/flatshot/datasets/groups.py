@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from flatshot.core import prng
+from flatshot.core.devices import float64_device
 from flatshot.core.episodes import Episodes, map_tensors
 from flatshot.core.errors import FlatshotError, require_count
 from flatshot.core.inputs import InputSpec
@@ -117,18 +118,22 @@ class GroupTasks(Tasks):
     def draw(self, keys: Tensor) -> Episodes:
         _, support, query = self.choose(keys)
         support_x, query_x = self.store[support.numbers], self.store[query.numbers]
-        support_y, query_y = self.targets[support.numbers], self.targets[query.numbers]
+        support_y, query_y = (self.targets[rows.numbers.to(self.targets.device)] for rows in (support, query))
         if self.unit is not None:
-            place, level = (anchor(values, support.mask, self.is_timed) for values in (support_x, support_y))
+            place, level = (
+                anchor(values, support.mask.to(values.device), self.is_timed) for values in (support_x, support_y)
+            )
             support_x, query_x = beside(support_x, place), beside(query_x, place)
             support_y, query_y = (((y - level) / self.unit).float() for y in (support_y, query_y))
+        support_y, query_y = support_y.to(keys.device), query_y.to(keys.device)
         return Episodes(support_x, support_y, query_x, query_y, support.mask, query.mask).vouched()
 
     def to(self, device: torch.device | str) -> Self:
         moved = super().to(device)
         moved.store = self.store.to(moved.device)
-        moved.targets, moved._members, moved._cuts_by_group = map_tensors(
-            lambda tensor: tensor.to(device), (self.targets, self._members, self._cuts_by_group)
+        moved.targets = self.targets.to(float64_device(moved.device))
+        moved._members, moved._cuts_by_group = map_tensors(
+            lambda tensor: tensor.to(device), (self._members, self._cuts_by_group)
         )
         return moved
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, disable_saved_tensors_hooks
 
+from flatshot.core.devices import float64_device
 from flatshot.core.episodes import Examples, Nested, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError, UnsupportedModuleError
 from flatshot.engine.derivatives import differentiate
@@ -177,7 +178,8 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
     network = replace(probe.network, module=call.layer, norm="transductive")
     names = {id(tensor): name for name, tensor in probe.network.tensors.items()}
     tensors = {name: probe.tensors.get(names.get(id(own), ""), own) for name, own in network.tensors.items()}
-    key = probe.key
+    device = float64_device(probe.key.device)
+    tensors, given, key = map_tensors(lambda tensor: tensor.to(device), (tensors, call.inputs, probe.key))
 
     def slope_at(distance: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(0)
@@ -193,7 +195,7 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
         def project(values: Sequence[Tensor]) -> Tensor:
             return sum(((value * noise(value) * (1 + distance)).sum() for value in values), 0 * distance)
 
-        moved, inputs = map_tensors(move, (tensors, call.inputs))
+        moved, inputs = map_tensors(move, (tensors, given))
         args, kwargs = map_tensors(torch.clone, inputs)
         with network.using(moved, Statistics("transductive", None), key):
             outputs = call.layer(*args, **kwargs)
@@ -201,7 +203,7 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
         scalar = project([output for output in tensors_in(outputs) if output.requires_grad])
         return project(differentiate(scalar, variables, create_graph=True) if variables else [])
 
-    here, step = torch.zeros((), dtype=torch.float64, device=key.device, requires_grad=True), 1e-7
+    here, step = torch.zeros((), dtype=torch.float64, device=device, requires_grad=True), 1e-7
     (claimed,) = differentiate(slope_at(here), [here])
     measured = (slope_at(here + step) - slope_at(here - step)) / (2 * step)
     return bool(torch.isclose(claimed, measured, rtol=1e-4, atol=1e-6))

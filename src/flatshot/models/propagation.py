@@ -39,7 +39,8 @@ class Propagation:
         return torch.ops.flatshot.neighbourhood_rows(self.nodes, *self.graph, self.subgraphs, self.graph.features.dtype)
 
     def _product(self, dense: Tensor, layer: int, rows: int) -> Tensor:
-        arguments = (self.nodes, *self.graph, self.subgraphs, dense.dtype)
+        tensors = (tensor.to(dense.device) for tensor in (self.nodes, *self.graph))  # An audit may move the weights.
+        arguments = (*tensors, self.subgraphs, dense.dtype)
         product: Tensor = _Product.apply(dense, layer, False, rows, arguments)  # type: ignore[no-untyped-call]
         return product
 

@@ -87,7 +87,7 @@ def adapt_to(own: Adaptable, x: Nested, y: Tensor, *, by_co_learner: bool = Fals
     features = adapted.run(x, statistics).features
     support = {f"norm{number:05}": torch.stack(moments) for number, moments in enumerate(statistics.measured)}
     if own.method.is_metric and features is not None:
-        support |= {"features": features, "classes": y}
+        support |= {"features": features, "classes": y.to(features.device)}
     return replace(adapted, support=support)
 
 

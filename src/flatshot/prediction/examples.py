@@ -67,9 +67,9 @@ def predictor_for(
                 labels = torch.tensor(output_spec.outputs)[labels]
 
     by_co_learner = predict_with != "head"
-    adapted = adapt_to(own, output_spec.model_inputs(x), labels.to(own.device), by_co_learner=by_co_learner)
+    adapted = adapt_to(own, output_spec.model_inputs(x), labels, by_co_learner=by_co_learner)
     if own.loss.is_users_own and output_spec.classes and output_spec.link is None:
-        scores = adapted(x).double()
+        scores = adapted(x).cpu().double()
         are_probabilities = bool((scores >= 0).all() and ((scores.sum(1) - 1).abs() < 1e-4).all())
         output_spec = replace(output_spec, is_normalised=are_probabilities)
     output_spec = replace(output_spec, group=items.groups[0] if items.groups else None)

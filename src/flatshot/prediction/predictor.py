@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from flatshot.core.devices import as_float64, float64_device
 from flatshot.core.episodes import Nested, map_tensors
 from flatshot.core.errors import FlatshotError
 from flatshot.prediction.adapted import Adapted
@@ -75,7 +76,7 @@ class Predictor:
 
     def answer(self, x: Nested) -> Tensor:
         """Probabilities or values, as float64, for inputs that are already prepared."""
-        return self.output_spec.answers(self.adapted(self.output_spec.model_inputs(x)).double())
+        return self.output_spec.answers(as_float64(self.adapted(self.output_spec.model_inputs(x))))
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write it for `flatshot.load_predictor` and the command line. The folder must be new or empty."""
@@ -94,8 +95,13 @@ class Predictor:
 
     def export(self, path: str | PathLike[str]) -> dict[str, Any]:
         """Write ONNX to a new file, and return what its inputs and output are."""
-        blanks = map_tensors(lambda each: each.to(self.adapted.device), self.blanks)
-        return export(Path(path), self.reader, self.answer, blanks, self.classes)
+        adapted, device = self.adapted, float64_device(self.adapted.device)
+        blanks, weights, support = map_tensors(
+            lambda each: each.to(device), (self.blanks, adapted.weights, adapted.support)
+        )
+        self.reader.encoder.to(device)
+        moved = dataclasses.replace(self, adapted=dataclasses.replace(adapted, weights=weights, support=support))
+        return export(Path(path), self.reader, moved.answer, blanks, self.classes)
 
     def __repr__(self) -> str:
         return "Predictor(values)" if self.classes is None else f"Predictor(classes={self.classes})"

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from flatshot.core import prng
+from flatshot.core.devices import as_float64, float64_device
 from flatshot.core.episodes import map_tensors, tensors_in
 from flatshot.engine.tracing.fx import Program, looped
 
@@ -54,5 +55,7 @@ class _InFloat64(fx.Interpreter):
 
 def _as_float64(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value.double() if value.is_floating_point() else value
+        return as_float64(value) if value.is_floating_point() else value.to(float64_device(value.device))
+    if isinstance(value, torch.device):
+        return float64_device(value)
     return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value

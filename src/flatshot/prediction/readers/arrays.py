@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from flatshot.backbones import Backbone
 from flatshot.backbones.recorded import reopen
+from flatshot.core.devices import float64_device
 from flatshot.core.episodes import Nested, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError
 from flatshot.core.inputs import BackboneRecord, InputSpec
@@ -89,8 +90,11 @@ class Reader:
     @torch.no_grad()
     def prepare(self, items: Items, device: torch.device) -> Nested:
         """The model's inputs."""
-        self.encoder.to(device)
-        return self.encode(map_tensors(lambda tensor: tensor.to(device), self.read(items)))
+        arguments = self.read(items)
+        has_float64 = any(tensor.dtype == torch.float64 for tensor in tensors_in(arguments))
+        self.encoder.to(place := float64_device(device) if has_float64 else device)
+        encoded = self.encode(map_tensors(lambda tensor: tensor.to(place), arguments))
+        return map_tensors(lambda tensor: tensor.to(device), encoded)
 
     def encode(self, arguments: tuple[Nested, ...]) -> Nested:
         return map_tensors(lambda x: x.to(self._floats) if x.is_floating_point() else x, self.encoder(*arguments))
