@@ -321,7 +321,7 @@ def test_a_parameter_in_a_part_of_the_method_is_refused(role, monkeypatch):
 
     model, episodes = make("mlp")
     method = fs.method("maml", **{role: Learned() if role == "solver" else Scaled()})
-    with pytest.raises(fs.FlatshotError, match="solver or direction reads a trainable tensor"):
+    with pytest.raises(fs.FlatshotError, match="a part of the method reads a trainable tensor"):
         fs.Learner(model, method, engine=fs.Engine("plain")).step(episodes)
 
 

@@ -24,6 +24,7 @@ def launch(ranks, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(ranks), **LOOPBACK}
+    shared["PYTHONPATH"] = os.pathsep.join(sys.path)  # This file is also their script, and imports the tests' helpers.
     return [
         subprocess.Popen(
             [sys.executable, *arguments],
