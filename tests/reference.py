@@ -1,18 +1,18 @@
 """Every method as a plain loop over tasks in ordinary autograd, straight from its equations.
 
-It takes from flatshot only the first weights and the source of random numbers.
+It imports nothing of flatshot. It is given the user's model, and the first value of each meta-learned tensor by name.
 """
 
 import copy
+import hashlib
+import itertools
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-
-from flatshot.core import prng
-from flatshot.engine.randomness import KeyedRandomness
+from torch.utils._python_dispatch import TorchDispatchMode
 
 NORM_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.InstanceNorm2d, nn.LayerNorm, nn.GroupNorm)
 QUERY, START = -1, -2
@@ -33,9 +33,89 @@ class Recipe:
     plus_plus: bool = False
     head: str = "linear"
     temperature: float = 1.0
+    inner_loss: str = "task"
     solver: str = "unrolled"
     gamma: float = 0.0
     co_mode: str = "fixed"
+
+
+def key_named(name):
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little")
+
+
+def splitmix(seed, index):
+    """Output number `index` of SplitMix64."""
+    z = (seed + (index + 1) * 0x9E3779B97F4A7C15) % 2**64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % 2**64
+    return z ^ z >> 31
+
+
+def uniform(key, count):
+    return torch.tensor([(splitmix(key, index) >> 40) / 2**24 for index in range(count)])
+
+
+class Masks(TorchDispatchMode):
+    """Draws each dropout mask of a pass from its own key."""
+
+    def __init__(self, key):
+        super().__init__()
+        self.keys = (key + key_named(f"operator/{count}") for count in itertools.count())
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if torch.Tag.nondeterministic_seeded not in func.tags:
+            return func(*args, **kwargs or {})
+        assert func is torch.ops.aten.bernoulli_.float
+        mask, share = args
+        return mask.copy_(uniform(next(self.keys), mask.numel()).view(mask.shape) < share)
+
+
+def within(tensors, prefix):
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def affine(tensors, layer, x):
+    return x @ tensors[f"{layer}.weight"].T + tensors[f"{layer}.bias"]
+
+
+def standardised(values):
+    return (values - values.mean()) / (values.var() + 1e-8).sqrt()
+
+
+def ridge_scores(logarithms, support, labels, queries):
+    """R2D2: α X′W with W = (XᵀX + λI)⁻¹XᵀY. This is the form before the paper applies Woodbury's identity."""
+    (penalty, scale), y = logarithms.exp(), F.one_hot(labels).double()
+    x, queries = (torch.cat([rows, rows.new_ones(len(rows), 1)], 1) for rows in (support, queries))
+    return scale * queries @ (x.T @ x + penalty * torch.eye(x.shape[1]).double()).inverse() @ x.T @ y
+
+
+def meta_curvature(matrices, gradient):
+    """vec(MC(G)) = (Mₒ ⊗ Mᵢ ⊗ M_f) vec(G), with the whole matrix built."""
+    if gradient.ndim == 1:
+        return matrices["0"] * gradient
+    whole = gradient.new_ones(1, 1)
+    for axis in sorted(matrices):
+        whole = torch.kron(whole, matrices[axis])
+    return (whole @ gradient.flatten()).view(gradient.shape)
+
+
+def alfa_step(learned, rate, w, d, step):
+    """β ⊙ w − α ⊙ d, where a network of the layers' means gives α¹ and β¹, and α = α⁰α¹ and β = β⁰β¹."""
+    state = torch.stack([d[name].mean() for name in w] + [w[name].mean() for name in w])
+    hidden = affine(learned, "generator.2", affine(learned, "generator.0", state).relu()).relu()
+    both = learned[f"factors.{step}"] * (1 + affine(learned, "generator.4", hidden))
+    return {name: both[len(w) + layer] * w[name] - rate * both[layer] * d[name] for layer, name in enumerate(w)}
+
+
+def metal_loss(learned, loss, w, outputs, labels):
+    """The loss network at φ′ = γφ + β, where a second network of the task's state gives γ and β."""
+    state = torch.stack([loss] + [tensor.mean() for tensor in w.values()])
+    both = learned["gains"] * affine(learned, "adapter.2", affine(learned, "adapter.0", standardised(state)).relu())
+    names = "hidden.weight", "hidden.bias", "last.weight"
+    phi = {name: (1 + both[layer]) * learned[name] + both[3 + layer] for layer, name in enumerate(names)}
+    targets = labels if labels.is_floating_point() else F.one_hot(labels, outputs.shape[1])
+    rows = standardised(torch.stack([torch.cat([state, *pair]) for pair in zip(outputs, targets, strict=True)]))
+    return sum(phi["last.weight"][0] @ affine(phi, "hidden", row).relu() for row in rows) / len(rows)
 
 
 def norm_of(tensors):
@@ -73,11 +153,10 @@ def direction(rule, recipe, gradient_at, w):
 
 
 class Reference:
-    def __init__(self, learner, recipe, norm="support", loss=F.cross_entropy):
-        self.recipe, self.norm, self.loss = recipe, norm, loss
-        self.net = copy.deepcopy(learner.meta_model)
-        own = {name: tensor for name, tensor in self.net.named_parameters() if tensor.requires_grad}
-        self.theta = {name: tensor.detach().clone() for name, tensor in own.items()}
+    def __init__(self, model, tensors, recipe, norm="support", loss=F.cross_entropy):
+        self.net, self.recipe, self.norm, self.loss = copy.deepcopy(model), recipe, norm, loss
+        self.theta = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+        own = {name: tensor for name, tensor in self.net.named_parameters("model") if tensor.requires_grad}
         names = {id(tensor): name for name, tensor in own.items()}
         self.slots = [
             (layer, slot, names[id(tensor)])
@@ -110,18 +189,25 @@ class Reference:
         """The features, the head's outputs and the co-learner's."""
         for layer, slot, name in self.slots:
             layer._parameters[slot] = weights[name]
-        self.on_support, features, model = on_support, [], self.net.model
+        self.on_support, features, model = on_support, [], self.net
         if on_support:
             self.statistics = []
         hooks = [model.head.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))]
         if self.recipe.adapts == "context":
-            site = model.get_submodule(self.net.context.site)
-            hooks.append(site.register_forward_hook(lambda *call: self.steer(weights, call[2])))
-        with KeyedRandomness(prng.derive(key, 0 if on_support else 1)), sdpa_kernel(SDPBackend.MATH):
+            hooks.append(self.steered_layer().register_forward_hook(lambda *call: self.steer(weights, call[2])))
+        with Masks(splitmix(key, 0 if on_support else 1)), sdpa_kernel(SDPBackend.MATH):
             outputs = model(**x) if isinstance(x, dict) else model(x)
         for hook in hooks:
             hook.remove()
-        return features[0], outputs, self.net.co_learner(features[0]) if self.net.co_learner else None
+        return features[0], outputs, affine(weights, "co_learner", features[0]) if self.recipe.gamma else None
+
+    def steered_layer(self):
+        """The last convolution, since none of these models has over three, or its norm. Or the first linear layer."""
+        layers = list(self.net.modules())
+        for layer, following in reversed(list(itertools.pairwise(layers))):
+            if isinstance(layer, nn.Conv2d):
+                return following if isinstance(following, NORM_LAYERS) else layer
+        return next(layer for layer in layers if type(layer) is nn.Linear)
 
     def steer(self, weights, output):
         steering = weights["context.steer.weight"] @ weights["context"]
@@ -155,14 +241,27 @@ class Reference:
             return {name: piece.view_as(w[name]) for name, piece in zip(w, pieces, strict=True)}
         return dict.fromkeys(w, self.recipe.rate)
 
+    def descend(self, theta, w, d, step):
+        recipe, learned = self.recipe, within(theta, "parts.rates.learned.")
+        if recipe.rates == "alfa":
+            return alfa_step(learned, recipe.rate, w, d, step)
+        if recipe.rates == "curvature":
+            d = {name: meta_curvature(within(learned, f"{layer}."), d[name]) for layer, name in enumerate(w)}
+        rate = self.rate(theta, w, step)
+        return {name: w[name] - rate[name] * d[name] for name in w}
+
     def support_loss(self, weights, task, step):
         x, y, key = task["support_x"], task["support_y"], task["key"] + step
         if self.recipe.solver == "reptile":
-            rows = prng.uniform(prng.derive(key, 2), len(y)).topk(4).indices
+            rows = uniform(splitmix(key, 2), len(y)).topk(4).indices
             x, y = {name: part[rows] for name, part in x.items()} if isinstance(x, dict) else x[rows], y[rows]
         _, outputs, co_outputs = self.run(weights, x, key, on_support=True)
         co_loss = self.recipe.gamma * self.loss(co_outputs, y) if self.recipe.co_mode == "adapts" else 0
-        return self.loss(outputs, y) + co_loss
+        loss = self.loss(outputs, y)
+        if self.recipe.inner_loss == "metal":
+            w = {name: weights[name] for name in self.adapted_names()}
+            loss = loss + metal_loss(within(weights, f"parts.inner_loss.learned.{step}."), loss, w, outputs, y)
+        return loss + co_loss
 
     def class_means(self, features, labels):
         return torch.stack([features[labels == label].mean(0) for label in range(labels.max() + 1)])
@@ -171,7 +270,7 @@ class Reference:
         """All the weights after each step."""
         recipe = self.recipe
         if recipe.adapts == "context":
-            theta = theta | {"context": theta["context.steer.weight"].new_zeros(len(self.net.context.vector))}
+            theta = theta | {"context": torch.zeros_like(theta["context.steer.weight"][0])}
             theta["context"].requires_grad_()
         if recipe.head == "class-means":
             features = self.run(theta, task["support_x"], task["key"] + START, on_support=True)[0]
@@ -197,8 +296,7 @@ class Reference:
             if recipe.solver == "reptile":
                 square = {name: 0.999 * square[name] + 0.001 * d[name] ** 2 for name in d}
                 d = {name: d[name] / ((square[name] / (1 - 0.999 ** (step + 1))).sqrt() + 1e-8) for name in d}
-            rate = self.rate(theta, w, step)
-            w = {name: w[name] - rate[name] * d[name] for name in w}
+            w = self.descend(theta, w, d, step)
             path.append(self.at_step(theta, step) | w)
         return path or [theta]
 
@@ -212,6 +310,8 @@ class Reference:
             attention = F.cosine_similarity(features[:, None], support, dim=2, eps=1e-12)
             attention = (attention / self.recipe.temperature).softmax(1)
             outputs = (attention @ F.one_hot(labels).double()).log()
+        if self.recipe.head == "ridge":
+            outputs = ridge_scores(weights["parts.head.learned"], support, labels, features)
         return outputs, co_outputs
 
     def query_loss(self, weights, task, own, gamma):
@@ -273,7 +373,7 @@ def split(episodes):
     def row(value, task):
         return {name: part[task] for name, part in value.items()} if isinstance(value, dict) else value[task]
 
-    keys = prng.derive(prng.root(0, "dropout", 0), torch.arange(len(episodes)))
+    keys = [splitmix(key_named("0/dropout/0"), task) for task in range(len(episodes))]
     fields = ("support_x", "support_y", "query_x", "query_y")
     return [
         {field: row(getattr(episodes, field), task) for field in fields} | {"key": key} for task, key in enumerate(keys)

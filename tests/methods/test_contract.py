@@ -1,5 +1,9 @@
 """Every method, on every kind of module, against the plain loop in `reference`."""
 
+import ast
+import inspect
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,6 +36,11 @@ CASES = {
     "matchingnet": ({"inner_steps": 0}, Recipe(head="matching", steps=0)),
     "matchingnet +cooled": ({"inner_steps": 0, "temperature": 0.1}, Recipe(head="matching", steps=0, temperature=0.1)),
     "proto-maml": ({}, Recipe(head="class-means")),
+    "r2d2": ({"inner_steps": 0}, Recipe(head="ridge", steps=0)),
+    "r2d2 +dgs": ({"inner_steps": 0, "outer": "sagm"}, Recipe(head="ridge", steps=0, outer="sagm")),
+    "meta-curvature": ({}, Recipe(rates="curvature")),
+    "alfa": ({}, Recipe(rates="alfa")),
+    "metal": ({}, Recipe(inner_loss="metal")),
     "maml +asam +gsam": ({"inner": "asam", "outer": "gsam"}, Recipe(inner="asam", outer="gsam")),
     "maml +gsam +asam": ({"inner": "gsam", "outer": "asam"}, Recipe(inner="gsam", outer="asam")),
     "sharp-maml +clip +no-norm": (
@@ -40,7 +49,8 @@ CASES = {
     ),
 }
 DGS_AND_CML = {"inner": "sagm", "outer": "sagm", "co_learner": 0.5}
-for base in ("boil", "anil", "meta-sgd", "maml++", "cavia", "imaml", "proto-maml", "fomaml"):
+BASES = "boil", "anil", "meta-sgd", "maml++", "cavia", "imaml", "proto-maml", "fomaml"
+for base in (*BASES, "meta-curvature", "alfa", "metal"):
     settings, recipe = CASES[base]
     combined = Recipe(**vars(recipe) | {"inner": "sagm", "outer": "sagm", "gamma": 0.5})
     CASES[f"{base} +dgs +cml"] = (settings | DGS_AND_CML, combined)
@@ -50,12 +60,21 @@ OTHERS = list(CASES)[8:]
 SINGLE = [case for case in OTHERS if "+dgs" not in case]
 
 
+def reference_for(learner, model, *arguments, **options):
+    """What a part learns is first moved from its start, where most are MAML and would hide a mistake."""
+    tensors = {name: tensor for name, tensor in learner.meta_model.named_parameters() if tensor.requires_grad}
+    for name, tensor in tensors.items():
+        if name.startswith("parts."):
+            tensor.data += 0.1 * torch.randn_like(tensor)
+    return Reference(model, tensors, *arguments, **options)
+
+
 def check(case, module, *, norm="support", **engine):
     settings, recipe = CASES[case]
     model, episodes = make(module)
     method = fs.method(case.split()[0], **{"inner_steps": 2} | settings)
     learner = fs.Learner(model, method, norm=norm, engine=fs.Engine(**engine))
-    reference = Reference(learner, recipe, norm)
+    reference = reference_for(learner, model, recipe, norm)
     learner.backward(episodes)
     ours = gradients_by_name(learner)
     if recipe.co_mode == "noise":
@@ -79,6 +98,13 @@ def check_noise(ours, reference, episodes):
 def test_every_named_method_has_a_case():
     in_test_graph_methods = {"g-meta", "amm-gnn"}
     assert set(fs.methods.METHODS) - in_test_graph_methods <= set(CASES)
+
+
+def test_the_reference_imports_nothing_of_the_product():
+    nodes = list(ast.walk(ast.parse(inspect.getsource(inspect.getmodule(Reference)))))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"torch"}
 
 
 @pytest.mark.parametrize("module", MODULES)
@@ -122,12 +148,13 @@ def test_predictions(case):
 
 
 @pytest.mark.parametrize("loss", [F.mse_loss, lambda outputs, y: (outputs - y).cosh().log().mean()])
-def test_regression_with_the_users_loss(loss):
+@pytest.mark.parametrize("case", ["dgs-maml +cml", "metal"])
+def test_regression_with_the_users_loss(case, loss):
     model, episodes = make("batch-norm")
     targets = [torch.randn(*y.shape, 3, dtype=torch.float64) for y in (episodes.support_y, episodes.query_y)]
     episodes = fs.Episodes(episodes.support_x, targets[0], episodes.query_x, targets[1])
-    settings, recipe = CASES["dgs-maml +cml"]
-    learner = fs.Learner(model, fs.method("dgs-maml", inner_steps=2, **settings), loss=loss)
-    expected = Reference(learner, recipe, loss=loss).outer_direction(episodes)
+    settings, recipe = CASES[case]
+    learner = fs.Learner(model, fs.method(case.split()[0], inner_steps=2, **settings), loss=loss)
+    expected = reference_for(learner, model, recipe, loss=loss).outer_direction(episodes)
     learner.backward(episodes)
     assert_close(gradients_by_name(learner), expected)

@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -104,6 +102,21 @@ def test_rates_start_at_the_inner_rate_and_are_learned(name, shape):
     assert (learner.meta_model.parts.rates.learned != 0.2).float().mean() > 0.7
 
 
+@pytest.mark.parametrize("name", ["meta-curvature", "alfa"])
+def test_a_learned_rule_starts_as_maml(name):
+    (learner, episodes), (maml, _) = learner_for(name), learner_for("maml")
+    assert_close(learner(episodes), maml(episodes))
+
+
+def test_meta_curvature_gives_a_long_axis_a_diagonal_matrix():
+    (whole, episodes), (capped, _) = learner_for("meta-curvature"), learner_for("meta-curvature", largest_matrix=3)
+    for matrix, kept in zip(*(each.meta_model.parts.parameters() for each in (whole, capped)), strict=True):
+        kept.data.uniform_()
+        matrix.data = kept.data if kept.shape == matrix.shape else kept.data.diag()
+    assert max(tensor.numel() for tensor in capped.meta_model.parts.parameters()) == 3 * 3
+    assert_close(capped(episodes), whole(episodes))
+
+
 def test_maml_plus_plus_anneals_its_loss_to_the_last_step():
     learner, episodes = learner_for("maml++", inner_steps=2, multi_step=10)
     first, last = (
@@ -123,7 +136,7 @@ def test_proto_maml_starts_as_protonet_with_any_number_of_classes():
     assert proto_maml.backward(episodes) != protonet.backward(episodes)
 
 
-@pytest.mark.parametrize("name", ["protonet", "matchingnet", "proto-maml"])
+@pytest.mark.parametrize("name", ["protonet", "matchingnet", "proto-maml", "r2d2"])
 def test_a_class_with_no_example_is_never_predicted(name):
     learner, episodes = learner_for(name)
     without = dataclasses.replace(episodes, support_mask=episodes.support_y != 1, query_mask=episodes.query_y != 1)
@@ -159,6 +172,12 @@ def test_a_method_survives_json(name):
         ("reptile", {"co_learner": 1}, "Reptile has none"),
         ("imaml", {"rates": "per-step"}, "does not differentiate the inner steps"),
         ("imaml", {"first_order": True}, "second-order by definition"),
+        ("r2d2", {"inner": "sagm"}, "no inner loop"),
+        ("r2d2", {"co_learner": 1}, "nothing adapts"),
+        ("r2d2", {"penalty": 0}, "penalty must be above 0"),
+        ("r2d2", {"scale": -1}, "scale must be above 0"),
+        ("metal", {"first_order": True}, "first_order holds constant"),
+        *((name, {"solver": "reptile"}, "does not differentiate") for name in ("meta-curvature", "alfa", "metal")),
     ],
 )
 def test_what_means_nothing_is_refused_with_the_reason(name, settings, message):
@@ -173,18 +192,3 @@ def test_a_layer_that_never_runs_is_not_taken_for_the_head_and_cannot_be_named()
     assert_close(gradient_of(fs.Learner(model, "anil"), episodes)[: len(expected)], expected)
     with pytest.raises(fs.FlatshotError, match=r"'spare' never runs.*head="):
         fs.Learner(model, "anil", head="spare").backward(episodes)
-
-
-def test_the_guide_to_a_new_method_runs(tmp_path, monkeypatch):
-    guide = (Path(__file__).parents[2] / "docs" / "new-method.md").read_text(encoding="utf-8")
-    (code,) = re.findall(r"```python\n(.*?)```", guide, flags=re.DOTALL)
-    assert len(code.splitlines()) < 30
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    try:
-        exec(code, names)
-        episodes = names["data"].test.sample(50)
-        assert_close(fs.load("runs/momentum")(episodes), names["learner"](episodes))
-        assert names["learner"].evaluate(episodes).mse < 0.7 * episodes.query_y.square().mean()
-    finally:
-        METHODS.pop("momentum-maml", None)

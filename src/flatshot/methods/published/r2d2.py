@@ -1,6 +1,7 @@
 """R2D2: a ridge regression as the head."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from flatshot.methods.heads import Head, Support
-from flatshot.methods.parts import Setup
+from flatshot.methods.parts import Composition, Setup
 from flatshot.methods.registry import register
 
 
@@ -29,6 +30,11 @@ class Ridge(Head):
     penalty: float = 1.0
     scale: float = 10.0
     takes_padding: ClassVar[bool] = True
+
+    def objections(self, method: Composition) -> Iterator[str]:
+        for name, value in (("penalty", self.penalty), ("scale", self.scale)):
+            if not 0 < value < math.inf:
+                yield f"{name} must be above 0 and finite, not {value}"
 
     def build(self, setup: Setup) -> nn.Parameter:
         """Their logarithms, which keeps them positive."""
