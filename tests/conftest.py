@@ -1,6 +1,8 @@
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from PIL import Image
 
 from flatshot.cli import main
+from flatshot.methods import METHODS, Part
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -41,6 +44,20 @@ def two_threads():
 @pytest.fixture
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def forget_parts():
+    """The test's own parts and methods end with it, or when this is called, as in a new process."""
+
+    def forget():
+        stack.close()
+        for registry in (METHODS, *(family.kinds for family in Part.__subclasses__())):
+            stack.enter_context(mock.patch.dict(registry))
+
+    with ExitStack() as stack:
+        forget()
+        yield forget
 
 
 @pytest.fixture

@@ -89,19 +89,18 @@ pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 
 
 @pytest.fixture(autouse=True)
-def _mine(in_a_scratch_folder, monkeypatch):
+def forget(in_a_scratch_folder, forget_parts, monkeypatch):
+    """Call it to be as in a new process."""
+
+    def forget():
+        sys.modules.pop("mine", None)
+        forget_parts()
+
     Path("mine.py").write_text(MINE)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr("flatshot.experiments.costs._SECONDS_OF_TIMING", 0)
-    yield
+    yield forget
     forget()
-
-
-def forget():
-    """As in a new process."""
-    sys.modules.pop("mine", None)
-    fs.methods.METHODS.pop("damped", None)
-    fs.methods.Direction.kinds.pop("damped", None)
 
 
 def described(folder):
@@ -196,7 +195,7 @@ def test_a_report_diagnoses_an_own_model(run, monkeypatch):
     assert "Bound on the error" in Path(run("report run --import mine")["report"]).read_text(encoding="utf-8")
 
 
-def test_an_own_part_gets_typed_settings_and_the_run_names_its_import(run, refused):
+def test_an_own_part_gets_typed_settings_and_the_run_names_its_import(run, refused, forget):
     command = (
         f"train sinusoid --method damped --set damping=1e-1 --set repeats=2 --set is-signed=true --out run {QUICK}"
     )
@@ -234,8 +233,7 @@ def test_own_methods_settings_and_models_are_compared_and_swept(run):
     assert run(command)["methods"] == rows
 
 
-@pytest.mark.xfail(reason="Method.tunable does not yet list the settings of every part")
-def test_tuning_searches_an_own_parts_settings_and_its_config_repeats_the_best_trial(run):
+def test_tuning_searches_an_own_parts_settings_and_its_config_repeats_the_best_trial(run, forget):
     own = "--import mine --method damped --model mine:plain --inner-lr 0.05"
     result = run(f"tune sinusoid {own} --trials 5 --validate-every 1 {QUICK}")
     assert set(result["best"]) == {"outer_lr", "damping"} and result["best"]["damping"] != 0.5
@@ -243,6 +241,44 @@ def test_tuning_searches_an_own_parts_settings_and_its_config_repeats_the_best_t
     forget()
     run("train sinusoid --config tuning/config.toml --out run")
     assert run("evaluate run --import mine --split val --episodes 2")["mse"] == result["validation"]["mse"]
+
+
+@pytest.mark.parametrize(
+    ("role", "part", "setting"),
+    [("head", "cosine", "sharpness"), ("rates", "fading", "fade"), ("solver", "heavy-ball", "momentum")],
+)
+def test_an_own_part_is_trained_resumed_tuned_compared_and_predicts(
+    role, part, setting, run, refused, pictures, forget
+):
+    source = Path(__file__).with_name("own_parts") / f"{role}.py"
+    assert len(source.read_text().splitlines()) < 50
+    shutil.copy(source, "mine.py")
+    common = f"digits --import mine --width 8 --schedule constant {QUICK} --validate-every 2 --validation-episodes 8"
+    own = f"{common} --method maml --{role} {part}"
+
+    whole = run(f"train {own} --steps 4 --out whole")
+    run(f"train {own} --out run")
+    forget()
+    assert run(f"train {own} --steps 4 --out run")["resumed_from"] == 2
+    assert described("run")["weights_sha256"] == described("whole")["weights_sha256"]
+    assert fs.load("run").meta_model.parts[role].learned.std() > 0  # Its entries start equal.
+
+    forget()
+    assert "--import mine" in refused("evaluate run")
+    assert run("evaluate run --import mine")["accuracy"] == whole["accuracy"]
+    rows = run("predict run pictures --support pictures --save predictor --import mine")
+    forget()
+    assert "--import mine" in refused("predict predictor pictures")
+    assert run("predict predictor pictures --import mine") == rows
+
+    assert setting in run(f"tune {own} --trials 2")["best"]
+    forget()
+    run("train digits --config tuning/config.toml --out tuned")
+    assert described("tuned")["method"][role]["kind"] == part
+
+    compared = run(f"compare {common} --methods maml,{part}-method --seeds 1 --out compared")["methods"]
+    kinds = [described(Path("compared", row["runs"][0]))["method"][role]["kind"] for row in compared]
+    assert kinds == [getattr(fs.method("maml"), role).kind, part]
 
 
 def test_a_table_of_ones_own_reproduces_own_code(run):

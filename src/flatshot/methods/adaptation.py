@@ -16,6 +16,7 @@ from flatshot.methods.meta_model import MetaModel
 from flatshot.methods.method import DEFAULT_PARTS, IN_LOOP
 from flatshot.methods.objectives import HeadStart, PartFunction, StateAfter, support_features
 from flatshot.methods.part_tensors import flat_state
+from flatshot.methods.parts import require_shape
 from flatshot.methods.sections import in_models_names
 from flatshot.methods.solvers import with_derivative
 
@@ -88,9 +89,7 @@ class Adaptation:
         return last[0] if last else Weights(self.start, self._shared)
 
     def _require_rows(self, rows: object, who: str) -> None:
-        if getattr(rows, "shape", None) != self.start.shape:
-            given = list(rows.shape) if isinstance(rows, Tensor) else f"a {type(rows).__name__}"
-            raise FlatshotError(f"{who} must give weights of shape [tasks, P], {list(self.start.shape)}, not {given}")
+        require_shape(rows, self.start.shape, f"{who}, as the [tasks, P] weights,")
 
     def _require_settings_were_used(self) -> None:
         """A solver that passes over the method's direction or rates would make it another method without a word."""

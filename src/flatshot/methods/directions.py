@@ -11,7 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from flatshot.methods.parts import NonNegative, Part
+from flatshot.methods.parts import NonNegative, Part, require_shape
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,16 @@ class Direction(Part):
     def follow(self, gradient_at: Callable[[Tensor], Tensor], weights: Tensor, is_bias: Tensor) -> Tensor:
         """The direction at `weights`. Entries past the end of `is_bias` get a direction but are never offset."""
         gradient, movable = gradient_at(weights), len(is_bias)
-        if movable == weights.shape[-1]:
-            offset = self.offset(gradient, weights, is_bias)
-        elif (offset := self.offset(gradient[..., :movable], weights[..., :movable], is_bias)) is not None:
-            offset = torch.nn.functional.pad(offset, (0, weights.shape[-1] - movable))
-        return gradient if offset is None else self.combine(gradient, gradient_at(weights + offset))
+        fixed = weights.shape[-1] - movable
+        seen = (gradient[..., :movable], weights[..., :movable]) if fixed else (gradient, weights)
+        if (offset := self.offset(*seen, is_bias)) is None:
+            return gradient
+        if getattr(offset, "shape", None) != is_bias.shape:  # One offset may serve every row.
+            require_shape(offset, seen[0].shape, f"{self.kind}.offset")
+        offset = torch.nn.functional.pad(offset, (0, fixed)) if fixed else offset
+        direction = self.combine(gradient, gradient_at(weights + offset))
+        require_shape(direction, gradient.shape, f"{self.kind}.combine")
+        return direction
 
 
 @dataclass(frozen=True)

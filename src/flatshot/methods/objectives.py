@@ -14,6 +14,7 @@ from flatshot.methods.heads import Head, Linear, Support
 from flatshot.methods.inner_losses import InnerLoss, TaskLoss
 from flatshot.methods.meta_model import MetaModel, Outputs
 from flatshot.methods.part_tensors import flat_state
+from flatshot.methods.parts import require_shape
 
 # Stands for the logit of a class with no example. Minus infinity would make its gradient NaN.
 _IMPOSSIBLE = -1e9
@@ -69,7 +70,7 @@ class SupportLoss(PartFunction):
         with task.network.running_method(task.key):
             loss = part.value(support)
         if loss is not support.loss:
-            _require_shape(loss, (), f"{part.kind}.value")
+            require_shape(loss, (), f"{part.kind}.value")
         if self.co_weight:
             loss = loss + self.co_weight * task.loss(outputs.co_prediction, task.support, outputs.structured)
         return loss
@@ -138,7 +139,7 @@ class Prediction(PartFunction):
             return answer
         assert outputs.features is not None
         scores = head.scores(outputs.features, support)
-        _require_shape(scores, (outputs.features.shape[0], self.ways), f"{head.kind}.scores")
+        require_shape(scores, (outputs.features.shape[0], self.ways), f"{head.kind}.scores")
         return torch.where(support.one_hot.any(0), scores, _IMPOSSIBLE)
 
 
@@ -178,9 +179,12 @@ class HeadStart(PartFunction):
         task = task if part.takes_padding else task.unpadded()
         support = Support.of(support_features(task), task.support, self.ways)
         with task.network.running_method(task.key):
-            weight, bias = part.start(support)
-        _require_shape(weight, (self.ways, support.features.shape[1]), f"{part.kind}.start, as the weight,")
-        _require_shape(bias, (self.ways,), f"{part.kind}.start, as the bias,")
+            layer: object = part.start(support)
+        if not isinstance(layer, tuple | list) or len(layer) != 2:
+            raise FlatshotError(f"{part.kind}.start must give a weight and a bias, as a pair of tensors")
+        weight, bias = layer
+        require_shape(weight, (self.ways, support.features.shape[1]), f"{part.kind}.start, as the weight,")
+        require_shape(bias, (self.ways,), f"{part.kind}.start, as the bias,")
         return torch.cat([weight.flatten(), torch.where(support.one_hot.any(0), bias, _IMPOSSIBLE)])
 
 
@@ -188,9 +192,3 @@ def _meta_model(task: Task) -> MetaModel:
     meta_model = task.network.module
     assert isinstance(meta_model, MetaModel)
     return meta_model
-
-
-def _require_shape(value: object, shape: tuple[int, ...], who: str) -> None:
-    if not isinstance(value, Tensor) or value.shape != shape:
-        given = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-        raise FlatshotError(f"{who} must give a tensor of shape {list(shape)}, not {given}")

@@ -18,7 +18,7 @@ from flatshot.methods.meta_model import MetaModel
 from flatshot.methods.method import IN_LOOP, IN_TASK, Method
 from flatshot.methods.objectives import QueryLoss
 from flatshot.methods.part_tensors import flat_state
-from flatshot.methods.parts import Part
+from flatshot.methods.parts import Part, require_shape
 from flatshot.methods.rows import differences, spread, value_of
 
 _COOPERATION_STREAM = 3
@@ -84,6 +84,7 @@ class OuterLoss:
 
         def loss_at(weights: Weights) -> Tensor:
             if (own := loop.solver.outer_loss(loop, weights.adapted)) is not None:
+                require_shape(own, (len(batch),), f"{loop.solver.kind}.outer_loss")
                 return own
             if not isinstance(gamma := method.co_learner, Tensor):
                 return batch.loss(self.query_loss, weights, QUERY_DRAW)
@@ -136,6 +137,8 @@ class MetaBatch:
             method = spread(method, self._varied, self._table(theta))
 
         def gradient_at(point: Tensor) -> Tensor:
+            if point.requires_grad:
+                raise FlatshotError(_STRAY_PARAMETER)
             passes.append(self._pass(point))
             return passes[-1].gradient
 
@@ -159,6 +162,7 @@ class MetaBatch:
         co_mode = self._meta_model.lend("co_mode", method.co_mode, inputs.constants)
         key = prng.derive(inputs.keys[0], _COOPERATION_STREAM)
         gradient = co_mode.combine(own, co, _outside_co_learner(self.problem.theta, theta), key)
+        require_shape(gradient, own.shape, f"{co_mode.kind}.combine")
         state_changes = dict(zip(roles, changes, strict=True)) | self._change("co_mode", co_mode)
         return OuterStep(loss + co_loss, gradient, gradient, state_changes)
 

@@ -233,6 +233,13 @@ class Part:
         return part
 
 
+def require_shape(value: object, shape: tuple[int, ...], who: str) -> None:
+    """Of what a part gives. Broadcasting would turn many a wrong shape into a wrong number."""
+    if not isinstance(value, Tensor) or value.shape != shape:
+        given = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise FlatshotError(f"{who} must give a tensor of shape {list(shape)}, not {given}")
+
+
 def types_of(kind: type[Part]) -> dict[str, Any]:
     """The type of each setting."""
     return {name: hint.__origin__ if hasattr(hint, "__metadata__") else hint for name, hint in _hints(kind).items()}
