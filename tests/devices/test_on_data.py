@@ -96,8 +96,7 @@ def backbone_features(device):
     return Case(data, small_mlp(data, 2), "protonet", (write_table("few.csv", ("say", "intent"), rows[:8]),))
 
 
-IN_MEMORY = [images, arrays, sinusoid, table, grouped_table]
-PREDICTED = [*IN_MEMORY, backbone_features]
+PREDICTED = [images, arrays, sinusoid, table, grouped_table, backbone_features]
 
 
 def twins_for(case, device, path):
@@ -118,7 +117,7 @@ def test_training_and_evaluation(device, kind):
     waited = waits_by_step(there, case.data.train, 5, meta_batch=2)
     here.fit(case.data.train, 5, meta_batch=2)
     device.assert_close(there.state_dict(), here.state_dict(), TOLERANCE)
-    if device.path == "tuned" and kind in IN_MEMORY:
+    if device.path == "tuned" and kind is not graph:
         assert waited[2:4] == [[], []]
     there.engine = fs.Engine("plain")
     for metric in (None, "loss"):

@@ -13,7 +13,7 @@ import flatshot as fs
 from flatshot import analysis
 from flatshot.core.errors import DivergedError
 from flatshot.storage import checkpoints
-from flatshot.training import loop
+from flatshot.training import drawing, loop
 
 METHOD = fs.method("maml", inner_steps=1, inner_lr=0.05)
 DATA = fs.datasets.from_arrays(
@@ -59,6 +59,17 @@ def test_a_warm_step_of_fit_never_waits(device, monkeypatch, replays):
     assert [len(places) for places in waited[2:9]] == [0, 0, 1, 0, 0, 0, 1], waited[2:9]
     assert len(replays) == 8
     device.assert_close(everything_of(there), everything_of(here.fit(DATA.train, 10, average=2, **PLAN)), 1e-6)
+
+
+def test_episodes_that_are_drawn_ahead_are_the_same_even_after_going_back(device, monkeypatch):
+    monkeypatch.setattr(drawing, "_MOST_EPISODES", 7)
+    tasks, draws = DATA.train.to(device.place), []
+    draw, batches = tasks.draw, drawing.MetaBatches(tasks, 2)
+    monkeypatch.setattr(tasks, "draw", lambda keys: draws.append(len(keys)) or draw(keys))
+    for step in (0, 1, 2, 3, 4, 3, 4, 5, 6):
+        expected = DATA.train.sample(2, seed=1, first=2 * step)
+        device.assert_close(batches.at(1, 2 * step, still_wanted=7 - step).query, expected.query)
+    assert draws == [2, 6, 6, 6, 2]
 
 
 def test_a_step_of_your_own_waits_once_and_raises_at_once(device):

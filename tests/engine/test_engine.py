@@ -271,3 +271,12 @@ def test_a_long_inner_loop_recomputes_its_offsets_and_gets_the_same_answer(name,
     kept_whole = gradient_of(learner, episodes)
     monkeypatch.setattr("flatshot.methods.adaptation._STEPS_KEPT_WHOLE", 2)
     assert_close(gradient_of(learner, episodes), kept_whole)
+
+
+def test_a_first_call_has_the_threads_of_the_later_ones_and_computes_each_chunk_once(two_threads, monkeypatch):
+    model, episodes = make("mlp")
+    learner = fs.Learner(model, fs.method("maml", inner_steps=0), engine=fs.Engine(chunk=1))
+    value, threads = Batch.value, []
+    monkeypatch.setattr(Batch, "value", lambda *given: threads.append(torch.get_num_threads()) or value(*given))
+    assert torch.equal(learner(episodes), learner(episodes))
+    assert threads == [1] * 6 and torch.get_num_threads() == 2

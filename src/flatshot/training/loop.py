@@ -15,6 +15,7 @@ from flatshot.core.episodes import Episodes
 from flatshot.core.errors import DivergedError, FlatshotError, NoImprovementWarning
 from flatshot.datasets.tasks import Tasks, identity_of
 from flatshot.storage.checkpoints import Checkpoints
+from flatshot.training.drawing import MetaBatches
 from flatshot.training.fitting import Fit, Plan, weights_of
 from flatshot.training.stepping import Step
 from flatshot.training.trainable import Trainable, placed
@@ -72,6 +73,9 @@ class _Loop:
     _unchecked: list[Tensor] = field(default_factory=list)
     _go_back: Callable[[], None] = lambda: None
 
+    def __post_init__(self) -> None:
+        self._batches = MetaBatches(self.tasks, self.plan.meta_batch)
+
     def run(self, done: int) -> None:
         # Only the first rank writes checkpoints, so it would go back alone.
         is_alone = len(self.members) == 1 and not self.members[0][0].engine.distributed
@@ -97,9 +101,12 @@ class _Loop:
             self._check()
 
     def _compute(self) -> Sequence[Step]:
+        if len(self.members) == 1:
+            ((learner, fit),) = self.members
+            return self.outer_steps(self._batches.at(learner.seed, learner.episodes_seen, self.plan.steps - fit.step))
         count = self.plan.meta_batch
         keys = [self.tasks.keys(count, seed=each.seed, first=each.episodes_seen) for each, _ in self.members]
-        return self.outer_steps(self.tasks.draw(keys[0] if len(keys) == 1 else torch.cat(keys)))
+        return self.outer_steps(self.tasks.draw(torch.cat(keys)))
 
     def _take(self, fit: Fit, step: Step, *, ahead: bool) -> None:
         if ahead:
