@@ -4,6 +4,7 @@ A contender takes a model, episodes, a workload and whether the method is DGS-MA
 the outer direction as a list of tensors.
 """
 
+import os
 from collections.abc import Callable
 
 import torch
@@ -166,9 +167,25 @@ def jax(model: nn.Module, episodes: fs.Episodes, work: Workload, matching: bool)
 PEERS = {"higher": higher, "torchopt": torchopt, "torch.func": torch_func, "jax": jax}
 VARIANTS = {
     "flatshot": {},
-    "flatshot, bf16": {"engine": fs.Engine(precision="bf16")},
-    "flatshot, compiled": {"engine": fs.Engine("compiled")},
+    "flatshot, not autotuned": {"engine": {"autotune": False}},
+    "flatshot, bf16": {"engine": {"precision": "bf16"}},
+    "flatshot, compiled": {"engine": {"path": "compiled"}},
     "flatshot, support norm": {"norm": "support"},
     "flatshot, with co-learner": {"settings": {"co_learner": 1.0}},
-    "flatshot, plain path": {"engine": fs.Engine("plain")},
+    "flatshot, plain path": {"engine": {"path": "plain", "autotune": False}},
 }
+
+
+def set_up(contender: str, precision: str, model: nn.Module, episodes: fs.Episodes, *rest) -> Step:
+    """With float32 products at this `precision` in every library, for the rest of the process."""
+    if contender in VARIANTS:
+        # On a GPU a long `fit` autotunes, and a few timed steps would not.
+        engine = {"precision": precision, "autotune": episodes.support_y.is_cuda} | VARIANTS[contender].get(
+            "engine", {}
+        )
+        return flatshot(model, episodes, *rest, **VARIANTS[contender] | {"engine": fs.Engine(**engine)})
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "tensorfloat32" if precision == "tf32" else "highest"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return PEERS[contender](model, episodes, *rest)

@@ -7,16 +7,19 @@ Each measurement has a process of its own, so that its memory and its time to th
 
 import argparse
 import dataclasses
+import itertools
 import json
 import multiprocessing
 import resource
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from contenders import PEERS, VARIANTS, flatshot
+from contenders import PEERS, VARIANTS, Step, set_up
 from workloads import WORKLOADS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,33 +33,46 @@ def peak_bytes() -> int:
     return max(in_jax, torch.cuda.max_memory_allocated())
 
 
-def measure(name: str, method: str, contender: str, inner_steps: int | None, seconds: float) -> dict:
-    work = dataclasses.replace(WORKLOADS[name], inner_steps=inner_steps or WORKLOADS[name].inner_steps)
-    torch.manual_seed(0)
-    torch.backends.cudnn.benchmark = True
-    arguments = work.model().to(DEVICE), work.episodes().to(DEVICE), work, method == "dgs-maml"
-    torch.optim.Adam(arguments[0].parameters())  # Every training imports what this does.
-    before, began = peak_bytes(), time.perf_counter()
-    step = PEERS[contender](*arguments) if contender in PEERS else flatshot(*arguments, **VARIANTS[contender])
-
-    def timed() -> float:
-        start = time.perf_counter()
-        step()
-        if DEVICE == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    step()
-    first_step, times = time.perf_counter() - began, []
-    while len(times) < 3 or sum(times) < seconds:
-        times.append(timed())
+def measure(name: str, method: str, contender: str, options: argparse.Namespace, all_ready, alone) -> dict:
+    try:
+        work = dataclasses.replace(WORKLOADS[name], inner_steps=options.inner_steps or WORKLOADS[name].inner_steps)
+        torch.manual_seed(0)
+        arguments = work.model().to(DEVICE), work.episodes().to(DEVICE), work, method == "dgs-maml"
+        torch.optim.Adam(arguments[0].parameters())  # Every training imports what this does.
+        before, began = peak_bytes(), time.perf_counter()
+        step = set_up(contender, options.precision, *arguments)
+        seconds_of(step)
+        first_step = time.perf_counter() - began
+    finally:
+        all_ready.wait()
+    with alone:
+        seconds_of(step)  # This one captures flatshot's CUDA graph.
+        times = []
+        while len(times) < 3 or sum(times) < options.seconds:
+            times.append(seconds_of(step))
     low, median, high = statistics.quantiles(times, n=4, method="inclusive")
-    return {
-        "ms": 1e3 * median,
-        "spread_ms": 1e3 * (high - low),
-        "peak_mib": (peak_bytes() - before) / 2**20,
-        "first_step_s": first_step,
-    }
+    figures = {"ms": 1e3 * median, "spread_ms": 1e3 * (high - low), "peak_mib": (peak_bytes() - before) / 2**20}
+    return {"workload": name, "method": method, "contender": contender, **figures, "first_step_s": first_step}
+
+
+def seconds_of(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def measure_together(jobs: list[tuple[str, str, str]], options: argparse.Namespace) -> Iterator[dict]:
+    """They set themselves up side by side, and are then timed one at a time."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context, max_tasks_per_child=1) as pool:
+        turns = manager.Barrier(len(jobs)), manager.Lock()
+        for job, result in [(job, pool.submit(measure, *job, options, *turns)) for job in jobs]:
+            if error := result.exception():
+                print(f"{', '.join(job)} failed: {error}", file=sys.stderr)
+            else:
+                yield result.result()
 
 
 def applies(name: str, contender: str) -> bool:
@@ -89,21 +105,23 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
     parser.add_argument("--contenders", nargs="+", choices=[*VARIANTS, *PEERS], default=["flatshot", *PEERS])
+    parser.add_argument("--precision", choices=("full", "tf32"), default="full", help="of float32, in every library")
+    parser.add_argument("--together", type=int, default=1, help="how many may set themselves up at once")
     parser.add_argument("--inner-steps", type=int)
     parser.add_argument("--seconds", type=float, default=2, help="the least time to spend on each median")
     parser.add_argument("--json", type=Path, help="also write every figure here")
     options, rows = parser.parse_args(), []
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for name in options.workloads:
-            for method in options.methods:
-                for contender in filter(lambda contender, name=name: applies(name, contender), options.contenders):
-                    figures = pool.apply(measure, (name, method, contender, options.inner_steps, options.seconds))
-                    rows.append({"workload": name, "method": method, "contender": contender, **figures})
-                    print(table(rows).splitlines()[-1], file=sys.stderr)
+    jobs = itertools.product(options.workloads, options.methods, options.contenders)
+    jobs = [(name, method, contender) for name, method, contender in jobs if applies(name, contender)]
+    for first in range(0, len(jobs), options.together):
+        for row in measure_together(jobs[first : first + options.together], options):
+            rows.append(row)
+            print(table(rows).splitlines()[-1], file=sys.stderr)
     if options.json:
         options.json.write_text(json.dumps(rows))
     hardware = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, torch {torch.__version__}\n\n{table(rows)}")
+    print(f"{hardware}, torch {torch.__version__}, precision {options.precision}\n\n{table(rows)}")
+    sys.exit(len(rows) < len(jobs))
 
 
 if __name__ == "__main__":

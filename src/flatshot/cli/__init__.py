@@ -6,7 +6,7 @@ import sys
 import typer
 
 import flatshot
-from flatshot.cli import comparing, listing, predicting, reproducing, training
+from flatshot.cli import comparing, examining, listing, predicting, reproducing, training
 from flatshot.cli.output import printable, warnings_as_lines
 from flatshot.core.errors import FlatshotError
 
@@ -26,6 +26,7 @@ for command in (
     reproducing.reproduce,
     listing.methods,
     listing.datasets,
+    examining.doctor,
 ):
     app.command()(command)
 

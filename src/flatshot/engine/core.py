@@ -3,7 +3,8 @@
 import functools
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from flatshot.core import ranks
 from flatshot.core.episodes import Episodes, tensors_in
-from flatshot.core.errors import require_count, require_known
+from flatshot.core.errors import FlatshotError, require_count, require_known
 from flatshot.engine.audit import Trial, audit
+from flatshot.engine.autotuning.chooser import Chooser
+from flatshot.engine.autotuning.policy import Policy
 from flatshot.engine.batch import Inputs
 from flatshot.engine.keys import Key, signature
 from flatshot.engine.network import Network, Probe
@@ -46,24 +49,47 @@ class Engine:
     model's own dtype; `tf32` lets a GPU round the factors of convolutions and matrix products to TensorFloat-32, and
     `bf16` runs them in bfloat16. With `distributed`, every rank of `torch.distributed` makes the same calls with the
     same episodes, computes its share of the tasks, and gets the whole answer.
+
+    To `autotune` is to check and time the forms of each convolution, and the compiled trace, and take the fastest. By
+    default a GPU does so where there is enough work to repay that minute. `choices` are those of an earlier run, to
+    be taken again without timing.
     """
 
     def __init__(
-        self, path: str = "tuned", precision: str = "full", chunk: int | None = None, distributed: bool = False
+        self,
+        path: str = "tuned",
+        precision: str = "full",
+        chunk: int | None = None,
+        distributed: bool = False,
+        *,
+        autotune: bool | None = None,
+        choices: Mapping[str, str] | None = None,
     ) -> None:
         require_known("path", path, PATHS)
         require_known("precision", precision, PRECISIONS)
         if chunk is not None:
             require_count("chunk", chunk)
+        if not isinstance(autotune, bool | None):
+            raise FlatshotError(f"autotune must be True, False or None, not {autotune!r}")
+        if autotune and path == "plain":
+            raise FlatshotError("the plain path runs the model's own Python, so it has nothing to autotune")
         self.path, self.precision, self.chunk, self.distributed = path, precision, chunk, distributed
+        self.autotune, self.autotuning = autotune, Policy(False if path == "plain" else autotune, precision)
+        self.autotuning.keep(choices or {})
         self._backoff = Backoff(_SHAPES_TRACED_AT_FIRST_SIGHT)
-        self._runners: dict[Key, Runner] = {}
+        self._runners: dict[tuple[Key, Chooser | None], Runner] = {}
+
+    @property
+    def choices(self) -> dict[str, str]:
+        """What autotuning has chosen so far, by device and shape."""
+        return self.autotuning.choices
 
     def __reduce__(self) -> Any:
-        return Engine, (self.path, self.precision, self.chunk, self.distributed)
+        return functools.partial(Engine, distributed=self.distributed, **self.to_json()), ()
 
     def to_json(self) -> dict[str, Any]:
-        return {"path": self.path, "precision": self.precision, "chunk": self.chunk}
+        settings = {"path": self.path, "precision": self.precision, "chunk": self.chunk}
+        return settings | {"autotune": self.autotune, "choices": self.choices}
 
     def prepare(
         self,
@@ -90,23 +116,28 @@ class Engine:
             (partition, network.norm, tuple(network.frozen_norms), network.training),
             (self.precision, torch.get_default_dtype()),
         )
-        runner = self._runner_for(key)
-        survey = Survey(probe, runner.traces, trains=trains)
+        work = key, len(episodes)
+        runner, survey = self._begin(key, probe, autotunes=self.autotuning.applies_to(work), trains=trains)
         with arithmetic(self.precision, keys.device):
             growth = _audited(key, survey, trial)
 
         activations = growth * sum(x.nbytes for x in tensors_in((probe.support.x, probe.query.x)))
         share = ranks.share(len(episodes)) if self.distributed and ranks.count() > 1 else None
         tasks = len(episodes) if share is None else max(1, share.stop - share.start)
+        if self.autotuning.begins_to_pay(work, tasks * activations, keys.device, trains=trains):
+            runner, survey = self._begin(key, probe, autotunes=True, trains=trains)
         chunk = self.chunk or _chunk_size(activations + 4 * partition.adapted.size, tasks, keys.device)
         constants = {name: tensor for name, tensor in probe.tensors.items() if name not in shapes}
         inputs = Inputs(episodes.support, episodes.query, keys, constants, episodes.context, members)
-        return Workload(network, partition, inputs, chunk, runner, survey, self.precision, share)
+        return Workload(survey.probe.network, partition, inputs, chunk, runner, survey, self.precision, share)
 
-    def _runner_for(self, key: Key) -> Runner:
-        if self.path != "plain" and key not in self._runners and self._backoff.allows(key):
-            self._runners[key] = Runner(Traces(key, compiled=self.path == "compiled"))
-        return self._runners.get(key) or Runner(traces=None)
+    def _begin(self, key: Key, probe: Probe, *, autotunes: bool, trains: bool) -> tuple[Runner, Survey]:
+        chooser = self.autotuning.chooser if autotunes else None
+        if self.path != "plain" and (key, chooser) not in self._runners and self._backoff.allows(key):
+            self._runners[key, chooser] = Runner(Traces(key, self.path == "compiled", chooser))
+        runner = self._runners.get((key, chooser)) or Runner(traces=None)
+        probe = replace(probe, network=probe.network.but(folded=True)) if autotunes else probe
+        return runner, Survey(probe, runner.traces, trains=trains)
 
 
 def _audited(key: Key, survey: Survey, trial: Trial) -> float:

@@ -43,6 +43,8 @@ class Network:
     is_stock: bool = False
     """Whether it is known to run none of the user's Python, and so to write to nothing."""
     fused: bool = False
+    folded: bool = False
+    """Whether a fused first block is left in operators that kernels are chosen for."""
     autocast: torch.dtype | None = None
     keys_each_draw: bool = True
     """False is faster, for a pass whose random values do not matter."""
@@ -125,7 +127,7 @@ class Network:
             is_pytorchs = type(layer).forward.__module__.startswith("torch.")
             state["training"] &= not (is_pytorchs or self.norm == "running" or self.is_frozen(layer))
         if self.fused and isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward:
-            state.setdefault("forward", partial(fusion.run_sequential, layer, statistics))
+            state.setdefault("forward", partial(fusion.run_sequential, layer, statistics, self.folded))
         return state
 
     def is_frozen(self, norm: _NormBase) -> bool:

@@ -213,6 +213,13 @@ class Config:
     path: str = _setting(
         ENGINE, "tuned, compiled, or plain to run the model's own Python.", REPRODUCE, SAME_CELL, default="tuned"
     )
+    autotune: bool | None = _setting(
+        ENGINE,
+        "Time this device's kernels, and take the fastest. Default: on a GPU, if it pays.",
+        MAY_CHANGE,
+        REPRODUCE,
+        SAME_CELL,
+    )
     chunk: int | None = _setting(
         ENGINE, "Tasks computed at once. Default: as many as pays.", MAY_CHANGE, REPRODUCE, SAME_CELL
     )

@@ -138,7 +138,7 @@ def _augmentation(config: Config) -> list[str]:
 
 
 def _engine(config: Config) -> Engine:
-    return Engine(config.path, config.precision, config.chunk, distributed=ranks.count() > 1)
+    return Engine(config.path, config.precision, config.chunk, distributed=ranks.count() > 1, autotune=config.autotune)
 
 
 def _learner(config: Config, data: Splits) -> Learner:

@@ -163,7 +163,8 @@ class Fit:
     def state(self, learner: Trainable) -> dict[str, Any]:
         """All that changes in training. Episodes and dropout follow from the counts, so no generator is among it."""
         own = {name: getattr(self, name) for name in _SAVED}
-        return {"fit": own, "validation": self.validation and vars(self.validation)} | self._state_of(learner)
+        validation = self.validation and vars(self.validation)
+        return {"fit": own, "validation": validation, "choices": learner.engine.choices} | self._state_of(learner)
 
     def _state_of(self, learner: Trainable) -> dict[str, Any]:
         schedule = self.plan.schedule
@@ -178,6 +179,7 @@ class Fit:
         vars(self).update(state["fit"])
         self.resumed_from, self.validation = self.step, state["validation"] and Evaluation(**state["validation"])
         self._recent, self._averaged = map_tensors(lambda each: each.to(learner.device), (self._recent, self._averaged))
+        learner.engine.autotuning.keep(state.get("choices", {}))
         self._load(learner, state)
 
     def way_back(self, learner: Trainable) -> Callable[[], None]:

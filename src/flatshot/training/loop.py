@@ -40,7 +40,7 @@ def fit_together(
     for learner in learners:
         learner.origin, learner.trained_classes = tasks.origin, sorted({*learner.trained_classes, *tasks.classes})
     checkpoints = _checkpoints_for(learners, plan, given)
-    with checkpoints.held() if checkpoints else nullcontext():
+    with checkpoints.held() if checkpoints else nullcontext(), learners[0].engine.autotuning.planning(plan.steps):
         done = _begin(members, checkpoints, plan, validate)
         _Loop(members, outer_steps, plan, tasks, validate, report or (lambda fit: None), checkpoints).run(done)
 

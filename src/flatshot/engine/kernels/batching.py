@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from flatshot.engine.kernels import first_block
 from flatshot.engine.kernels.convolution import channels_last, placeholder
 
 aten = torch.ops.aten
@@ -100,9 +101,27 @@ def _pool_backward(y: Tensor, x: Tensor, *options: Any) -> Tensor:
     )
 
 
+def _in_groups(operator: Any, x: Tensor, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
+    """An operator of `first_block`. The images keep their planes, since a pixel has too few channels to fill a load."""
+    tasks, *options, groups = len(x), *arguments
+    named = zip(operator._schema.arguments[1:], options, strict=False)
+    merged = [_MERGES.get(argument.name, lambda option: option)(value) for argument, value in named]
+    results = operator(x.transpose(0, 1).flatten(1, 2), *merged, groups * tasks)
+    if operator is first_block.OPERATORS[first_block.correlate_chosen]:
+        return torch.unflatten(results, 0, (tasks, -1))
+    return _split(results, tasks) if isinstance(results, Tensor) else tuple(_split(each, tasks) for each in results)
+
+
+_MERGES: dict[str, Callable[[Tensor], Tensor]] = {
+    "y": _merge,
+    "choices": _merge,
+    "w": lambda w: w.flatten(0, 1),
+    "centres": torch.flatten,
+}
 _RULES: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten.convolution_backward.default: _convolution_backward,
     aten.max_pool2d_with_indices.default: _pool,
     aten.max_pool2d_with_indices_backward.default: _pool_backward,
+    **{operator: partial(_in_groups, operator) for operator in first_block.OPERATORS.values()},
 }

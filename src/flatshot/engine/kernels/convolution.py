@@ -23,6 +23,11 @@ class Geometry(NamedTuple):
     dilation: list[int]
     groups: int
 
+    @property
+    def output_size(self) -> tuple[int, ...]:
+        sides = zip(self.input_shape[2:], self.weight_shape[2:], self.stride, self.padding, self.dilation, strict=True)
+        return tuple((size + 2 * pad - gap * (window - 1) - 1) // step + 1 for size, window, step, pad, gap in sides)
+
 
 def conv2d(
     input: Tensor,
@@ -52,19 +57,28 @@ def channels_last(x: Tensor) -> Tensor:
     return moved.permute(0, 3, 1, 2)
 
 
-class _Partial(torch.autograd.Function):
+def derivative(geometry: Geometry, wanted: int, x: Any, w: Any, y: Any) -> Tensor:
     """The derivative of <conv(x, w), y> in the `wanted` one of the three, given the other two."""
+    options = (geometry.stride, geometry.padding, geometry.dilation, False, [0, 0], geometry.groups)
+    if wanted == OUTPUT:
+        output: Tensor = aten.convolution(x, w, None, *options)
+        return output
+    x = placeholder(y, geometry.input_shape) if wanted == INPUT else x
+    w = placeholder(y, geometry.weight_shape) if wanted == WEIGHT else w
+    gradients: list[Tensor] = aten.convolution_backward(
+        y, x, w, None, *options, [wanted == INPUT, wanted == WEIGHT, False]
+    )
+    return gradients[wanted]
+
+
+class _Partial(torch.autograd.Function):
+    """`derivative`, which can be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, geometry: Geometry, wanted: int, x: Any, w: Any, y: Any) -> Any:
         ctx.geometry, ctx.wanted = geometry, wanted
         ctx.save_for_backward(x, w, y)
-        options = (geometry.stride, geometry.padding, geometry.dilation, False, [0, 0], geometry.groups)
-        if wanted == OUTPUT:
-            return aten.convolution(x, w, None, *options)
-        x = placeholder(y, geometry.input_shape) if wanted == INPUT else x
-        w = placeholder(y, geometry.weight_shape) if wanted == WEIGHT else w
-        return aten.convolution_backward(y, x, w, None, *options, [wanted == INPUT, wanted == WEIGHT, False])[wanted]
+        return derivative(geometry, wanted, x, w, y)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> tuple[Tensor | None, ...]:

@@ -82,11 +82,10 @@ class Statistics:
 
     def measure(self, x: Tensor) -> Moments:
         """Of each channel of `x`, over its real examples."""
-        return Moments(*_Moments.apply(x, self.shares(x)))  # type: ignore[no-untyped-call]
+        return Moments(*_Moments.apply(x, self.shares(x, x.numel() // x.shape[1])))  # type: ignore[no-untyped-call]
 
-    def shares(self, x: Tensor) -> Tensor | float:
-        """The weight of each value of `x` in its channel's mean, which is zero on padding."""
-        count = x.numel() // x.shape[1]
+    def shares(self, x: Tensor, count: int) -> Tensor | float:
+        """The weight of each example of `x` in a mean of `count` values from them all, which is zero on padding."""
         if count == 1:
             raise UnsupportedModuleError(
                 "sees one value per channel, which batch norm cannot normalise; "

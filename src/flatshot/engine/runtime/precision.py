@@ -23,6 +23,17 @@ def arithmetic(precision: str, device: torch.device) -> AbstractContextManager[N
     return nullcontext() if _IN_FORCE.get() == (precision, device) else _switched(precision, device)
 
 
+def rounds_to_tf32() -> bool:
+    return bool(_BACKENDS.cuda.matmul.fp32_precision == "tf32")
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """The relative error that rounding alone may give a convolution, under the arithmetic in force."""
+    if dtype == torch.float32 and rounds_to_tf32():
+        return 3e-3
+    return {torch.float64: 1e-9, torch.float32: 2e-5}.get(dtype, 1e-2)
+
+
 @contextmanager
 def _switched(precision: str, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:

@@ -9,6 +9,7 @@ from torch import Tensor, fx
 from flatshot.core import prng
 from flatshot.core.devices import as_float64, float64_device
 from flatshot.core.episodes import map_tensors, tensors_in
+from flatshot.engine.runtime.precision import tolerance
 from flatshot.engine.tracing.fx import Program, looped
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
@@ -36,13 +37,28 @@ def require_same_batched(
         raise RuntimeError("the batched program disagrees with the single one")
 
 
-def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-    def are_close(first: Tensor, second: Tensor) -> bool:
-        tolerance = _TOLERANCES.get(second.dtype, 0.0)
-        first, second = first.nan_to_num(0, 1, -1), second.nan_to_num(0, 1, -1)
-        return bool((first - second).norm() <= tolerance * (second.norm() + 1e-3))
+def require_same_compiled(
+    results: Sequence[Tensor], traced: Program, arguments: Sequence[Tensor], nudge: float
+) -> None:
+    """The two round differently, which can flip a pooling choice. So can moving the weights by ±`nudge`, and more."""
+    weights, *others = arguments
+    noise = nudge * (2 * prng.uniform(torch.tensor(0, device=weights.device), *weights.shape).to(weights) - 1)
+    expected, *nudged = (traced(weights * (1 + sign * noise), *others) for sign in (0, 1, -1))
+    for ours, theirs, *near in zip(results, expected, *nudged, strict=True):
+        if not _are_close(
+            ours, theirs, max(nudge, tolerance(theirs.dtype)), sum((each - theirs).norm() for each in near)
+        ):
+            raise RuntimeError("it disagrees with the trace that it was compiled from")
 
-    return all(are_close(first, second) for first, second in zip(ours, theirs, strict=True))
+
+def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+    pairs = zip(ours, theirs, strict=True)
+    return all(_are_close(first, second, _TOLERANCES.get(second.dtype, 0.0)) for first, second in pairs)
+
+
+def _are_close(first: Tensor, second: Tensor, share: float, slack: Tensor | float = 0.0) -> bool:
+    first, second = first.nan_to_num(0, 1, -1), second.nan_to_num(0, 1, -1)
+    return bool((first - second).norm() <= share * (second.norm() + 1e-3) + slack)
 
 
 class _InFloat64(fx.Interpreter):

@@ -1,5 +1,6 @@
 """Picks, for each function of a task, the fastest way to run it that gives the plain loop's answer."""
 
+import functools
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from flatshot.engine.autotuning.chooser import Chooser, digest
+from flatshot.engine.autotuning.substitution import with_fastest_forms
 from flatshot.engine.tracing import checking, fx
 from flatshot.engine.tracing.fx import Program, looped, select
 from flatshot.engine.tracing.rewriting import lower
@@ -20,8 +23,8 @@ class Programs:
     A program takes `per_task` arguments that lead with a dimension of tasks, then those that the tasks share.
     """
 
-    def __init__(self, compiled: bool, is_stock: bool) -> None:
-        self._compiled, self._is_stock = compiled, is_stock
+    def __init__(self, compiled: bool, is_stock: bool, chooser: Chooser | None) -> None:
+        self._compiled, self._is_stock, self._chooser = compiled, is_stock, chooser
         self._single: dict[Hashable, torch.fx.GraphModule | None] = {}
         self._built: dict[Hashable, Program | None] = {}
 
@@ -33,7 +36,7 @@ class Programs:
     def is_capturable(self) -> bool:
         """Custom operators, such as the GCN's, may read values on the host, which a CUDA graph cannot replay."""
         nodes = (node for module in self._single.values() if module for node in module.graph.nodes)
-        return all(getattr(node.target, "namespace", "aten") in ("aten", "prims") for node in nodes)
+        return all(getattr(node.target, "namespace", "aten") in ("aten", "prims", "flatshot") for node in nodes)
 
     def find(self, name: Hashable, function: Program, arguments: Sequence[Tensor], per_task: int) -> Program | None:
         """The program for as many tasks as `arguments` holds, or `None` if `function` cannot be traced."""
@@ -56,16 +59,27 @@ class Programs:
         if len(arguments[0]) > 1:
             with _attempt("batch", name):
                 batched = fx.batch(graph, arguments, per_task)
-                program = self._finish(name, batched, arguments)
-                checking.require_same_batched(program, batched, graph, arguments, per_task)
-                return program
+                checking.require_same_batched(lower(batched), batched, graph, arguments, per_task)
+                return self._finish(name, batched, arguments)
         return looped(self._finish(name, graph, first_task), per_task)
 
     def _finish(self, name: Hashable, graph: torch.fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
+        if self._chooser is not None:
+            work = f"{getattr(name, '__name__', name)} {digest(graph.code)} of {list(arguments[0].shape)} weights"
+            graph = with_fastest_forms(graph, self._chooser)
+        traced, compiled = lower(graph), functools.cache(lambda: fx.compile(graph, arguments))
+        nudge = 1e-5
+        require_right = functools.partial(
+            checking.require_same_compiled, traced=traced, arguments=arguments, nudge=nudge
+        )
         if self._compiled:
             with _attempt("compile", name):
-                return fx.compile(graph, arguments)
-        return lower(graph)
+                require_right(compiled()(*arguments))
+                return compiled()
+        elif self._chooser is not None:
+            candidates = {"traced": traced, "compiled": lambda *tensors: compiled()(*tensors)}
+            return self._chooser.choose(work, candidates, arguments, require_right)
+        return traced
 
 
 @contextmanager

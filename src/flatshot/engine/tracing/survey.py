@@ -14,6 +14,7 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from flatshot.core.episodes import tensors_in
 from flatshot.core.errors import FlatshotError
 from flatshot.engine.audit import CHECKPOINTING
+from flatshot.engine.autotuning.chooser import Chooser
 from flatshot.engine.derivatives import differentiate
 from flatshot.engine.graph_nodes import nodes_behind, stray_leaf, users_function
 from flatshot.engine.keys import Key
@@ -80,6 +81,7 @@ class Traces:
 
     key: Key
     compiled: bool
+    chooser: Chooser | None = None
     _variants: dict[Request, Variants] = field(default_factory=dict)
     _programs: dict[Hashable, Programs] = field(default_factory=dict)
 
@@ -102,13 +104,15 @@ class Traces:
 
     def _programs_for(self, request: Request, variant: Key | None) -> Programs:
         if (request, variant) not in self._programs:
-            self._programs[request, variant] = _shared_programs(self.key, request, variant, self.compiled)
+            self._programs[request, variant] = _shared_programs(self.key, request, variant, self.compiled, self.chooser)
         return self._programs[request, variant]
 
 
 @functools.lru_cache(maxsize=256)
-def _shared_programs(key: Key, request: Request, variant: Key | None, compiled: bool) -> Programs:
-    return Programs(compiled, is_stock=variant is None)
+def _shared_programs(
+    key: Key, request: Request, variant: Key | None, compiled: bool, chooser: Chooser | None
+) -> Programs:
+    return Programs(compiled, variant is None, chooser)
 
 
 class Survey:

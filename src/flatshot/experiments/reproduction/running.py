@@ -109,7 +109,7 @@ class Reproduction:
         options = {key: value for key, value in amounts if value != own.settings[key]} | to_json(self._asked)
         options |= {"seeds": cell.seeds} if cell.seeds != whole.seeds else {}
         pairs = [*without(options, "imports").items(), *(("import", module) for module in modules_of(self._asked))]
-        words = [word for key, value in pairs for word in (f"--{key.replace('_', '-')}", str(value))]
+        words = [word for key, value in pairs for word in _as_option(key.replace("_", "-"), value)]
         is_on_time = whole.seconds is not None and steps_of(cell) == steps_of(self._sized(whole))
         return {
             "table": cell.table,
@@ -125,6 +125,10 @@ class Reproduction:
             "torch": torch.__version__.partition("+")[0],
             "command": shlex.join(["flatshot", "reproduce", table.source, "--cell", cell.name, *words]),
         }
+
+
+def _as_option(name: str, value: Any) -> list[str]:
+    return [f"--{name}" if value else f"--no-{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
 
 
 def recipe_of(cell: Cell) -> str:
