@@ -1,4 +1,7 @@
-"""Times G-Meta and AMM-GNN beside plain PyTorch loops, and prints the Markdown table of docs/graphs.md."""
+"""Times G-Meta and AMM-GNN beside plain PyTorch loops, and prints the Markdown table of docs/graphs.md.
+
+Methods that do not read the graph themselves are left to benchmarks/methods.py.
+"""
 
 import argparse
 import itertools
@@ -13,7 +16,8 @@ from scipy import sparse
 import flatshot as fs
 from flatshot.methods.graph import sample
 
-DATA, METHODS, SHOTS = ("citeseer", "amazon-computers"), ("g-meta", "amm-gnn"), (1, 5)
+DATA, SHOTS = ("citeseer", "amazon-computers"), (1, 5)
+METHODS = [name for name, each in fs.methods.METHODS.items() if each.method.subgraphs or each.method.scales_features]
 
 
 def make_learner(data, method, dropout):
