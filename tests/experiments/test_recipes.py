@@ -2,7 +2,9 @@ import pytest
 
 import flatshot as fs
 from flatshot.experiments.recipes import resolve
+from flatshot.experiments.settings import gather
 from flatshot.experiments.setup import make_method
+from flatshot.methods.method import ROLES
 
 
 def resolved(name, source, **asked):
@@ -49,3 +51,19 @@ def test_a_replaced_part_takes_its_defaults_with_it(name, replaced, dropped, kep
     settings = resolve("digits", {"method": name} | replaced).settings
     assert dropped not in settings and kept.items() <= settings.items()
     assert make_method(settings).name == name
+
+
+@pytest.mark.parametrize("named", [{}, {"method": "maml"}])
+@pytest.mark.parametrize("role", ["inner", "outer", "solver", "rates", "adapts", "head", "inner_loss"])
+def test_a_setting_takes_every_parts_name(role, named, forget_parts):
+    family = ROLES[role]
+
+    class Mine(family): ...
+
+    for kind in family.kinds:
+        assert make_method(resolve("digits", gather(named | {role: kind})).settings).parts[role].kind == kind
+
+
+def test_a_head_with_no_inner_loop_brings_its_own_method():
+    names = [resolve("digits", {"head": head}).method for head in ("ridge", "matching", "class-means")]
+    assert names == ["r2d2", "matchingnet", "dgs-maml"]

@@ -88,10 +88,13 @@ class Method:
 
     def _objections(self) -> Iterator[str]:
         if self.is_metric:
-            has_own = any(self.parts[role] != DEFAULT_PARTS[role] for role in (*IN_LOOP, "adapts", "inner_loss"))
-            if has_own or any((self.inner_steps, self.test_steps, self.clip, self.first_order, self.needs_unrolling)):
+            roles = *IN_LOOP, "adapts", "inner_loss"
+            settings = "inner_steps", "test_steps", "clip", "first_order", "step_norms", "multi_step"
+            inner = [f"{role}={part.kind!r}" for role in roles if (part := self.parts[role]) != DEFAULT_PARTS[role]]
+            for setting in inner + [f"{name}={value}" for name in settings if (value := getattr(self, name))]:
                 yield (
-                    "it has no inner loop, so inner settings do not apply (an outer direction does; or try proto-maml)"
+                    f"with head={self.head.kind!r} it has no inner loop, so {setting} does not apply (an outer "
+                    "direction does; or try proto-maml)"
                 )
             if self.co_learner is not None:
                 yield "a co-learner learns a task's labels through the adapted body, and here nothing adapts"

@@ -18,7 +18,7 @@ from flatshot.datasets.sources import kind_of
 from flatshot.experiments.config import METHOD, Config, Settings, only, without
 from flatshot.experiments.settings import checked
 from flatshot.experiments.setup import Source, make_method, origin_of, taken_by
-from flatshot.methods import METHODS, Method
+from flatshot.methods import METHODS, Head, Method, Plain
 
 _GENERAL = {"method": "dgs-maml", "norm": "support", "seed": 0, "episodes": 600, "validation_episodes": 200}
 
@@ -37,7 +37,7 @@ def recipe(file: str, data_set: str, asked: Settings) -> Settings:
 
     general = {key: value for table in tables for key, value in table.items() if not isinstance(value, dict)}
     record = {} if only(asked, METHOD) else under("record")
-    chosen = (general | record | asked)["method"]
+    chosen = asked.get("method") or _default_method((general | record)["method"], asked.get("head"))
     if isinstance(chosen, Method):  # It is whole already, so it takes no default of a method's.
         general, own, preset = without(general, METHOD), without(under(chosen.name), METHOD), METHODS.get(chosen.name)
         name = chosen.name
@@ -60,6 +60,14 @@ def recipe(file: str, data_set: str, asked: Settings) -> Settings:
     if "steps" in asked:
         defaults |= pretraining_for(asked["steps"], defaults, defaults["steps"])
     return checked(defaults)
+
+
+def _default_method(usual: str, head: str | None) -> str:
+    """An inner direction means nothing under a head with no inner loop. That head's own method serves, or ProtoNet."""
+    if head not in Head.kinds or not Head.kinds[head].is_metric or METHODS[usual].method.inner == Plain():
+        return usual
+    bare = {name: each.method for name, each in METHODS.items() if each.own_settings == {"head", "inner_steps"}}
+    return next((name for name, method in bare.items() if method.head.kind == head), "protonet")
 
 
 def pretraining_for(steps: int, settings: Settings, out_of: int) -> Settings:
