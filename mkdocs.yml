@@ -25,6 +25,7 @@ nav:
       - predictor.md
       - graphs.md
       - runs.md
+      - gpu.md
       - optimisers.md
   - Research:
       - new-method.md

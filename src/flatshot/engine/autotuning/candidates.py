@@ -63,8 +63,8 @@ def _convolution(wanted: int, factors: list[Any], *options: Any) -> Operation | 
     name, operands = _CONVOLUTIONS[wanted], factors[:wanted] + factors[wanted + 1 :]
 
     def grouped(*given: Tensor) -> Tensor:
-        x, w, y = [*given[:wanted], None, *given[wanted:]]
-        return derivative(geometry, wanted, x, w, y)
+        all_three = [*given[:wanted], None, *given[wanted:]]
+        return derivative(geometry, wanted, *all_three)
 
     forms: dict[str, Callable[..., Any]] = {
         "grouped": grouped,
