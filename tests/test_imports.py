@@ -1,5 +1,7 @@
 import graphlib
+import re
 import tomllib
+from pathlib import Path
 
 import grimp
 import pages
@@ -23,3 +25,10 @@ def test_each_public_name_can_be_the_first_that_is_imported(subtests):
     for name in flatshot.__all__:
         with subtests.test(name), reader.new_process() as python:
             assert python.submit(eval, f"bool(__import__('flatshot').{name})").result()
+
+
+def test_private_names_of_pytorch_are_used_in_one_file():
+    private = re.compile(r"torch[\w.]*\.(_[a-zA-Z]|experimental)|from torch.* import .*\b_[A-Za-z]")
+    source = Path(__file__).parents[1] / "src" / "flatshot"
+    users = {path.name for path in source.rglob("*.py") if private.search(re.sub("#.*", "", path.read_text("utf-8")))}
+    assert users == {"torch_internals.py"}

@@ -45,16 +45,16 @@ def first_pass(probe: Probe) -> Task:
 @torch.enable_grad()
 def audit(probe: Probe, trial: Trial) -> float:
     """Refuse what cannot be trained exactly. Returns the bytes of activations that a byte of input gives rise to."""
-    measure, prediction, second_order = trial
+    objective, prediction, second_order = trial
     filled, network = probe.task(), probe.network.but(autocast=None)
     support, query = filled.support, _take(filled.query, slice(4))
     probe, meter = replace(probe, network=network, support=support, query=query), MemoryMeter()
     with _watching(probe) as watch, meter:
-        loss = measure(probe.task())
+        loss = objective(probe.task())
     if loss.ndim:
         raise FlatshotError(f"the loss must return a task's mean, and not a tensor of shape {list(loss.shape)}")
     if not network.is_stock:
-        _check_repeatable(probe, measure)
+        _check_repeatable(probe, objective)
     if second_order:
         _check_second_derivatives(probe, watch, loss)
     if network.norm != "transductive":
@@ -209,9 +209,9 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
     return bool(torch.isclose(claimed, measured, rtol=1e-4, atol=1e-6))
 
 
-def _check_repeatable(probe: Probe, measure: TaskFunction) -> None:
+def _check_repeatable(probe: Probe, objective: TaskFunction) -> None:
     """A pass is run again for each derivative, which is wrong unless it computes the same."""
-    if not torch.isclose(measure(probe.task()), measure(probe.task()), rtol=1e-5, atol=0, equal_nan=True):
+    if not torch.isclose(objective(probe.task()), objective(probe.task()), rtol=1e-5, atol=0, equal_nan=True):
         raise UnsupportedModuleError(
             "the model or the loss gives another result each time that it runs; draw random numbers from torch's own "
             "generator, and keep what a layer updates in its buffers or attributes"

@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
 
 
 class Batch:
-    """Measures of several tasks, each at its own weights, that autograd can differentiate in those weights.
+    """Objectives of several tasks, each at its own weights, that autograd can differentiate in those weights.
 
     No result keeps activations: its backward pass computes them again. Calls with the same `draw` share their dropout
     masks.
@@ -52,47 +52,53 @@ class Batch:
     def __len__(self) -> int:
         return len(self.keys)
 
-    def value(self, measure: TaskFunction, weights: Weights, draw: int) -> Tensor:
-        """`[tasks, ...]`: the measure itself."""
-        return self._recomputed(derivatives.value, derivatives.vector_jacobian, measure, weights, draw)
+    def value(self, objective: TaskFunction, weights: Weights, draw: int) -> Tensor:
+        """`[tasks, ...]`: the objective itself."""
+        return self._recomputed(derivatives.value, derivatives.vector_jacobian, objective, weights, draw)
 
-    def gradient(self, measure: TaskFunction, weights: Weights, draw: int) -> Tensor:
+    def gradient(self, objective: TaskFunction, weights: Weights, draw: int) -> Tensor:
         """`[tasks, P]`: the gradient in the adapted weights. Its backward pass is a Hessian-vector product."""
-        return self._recomputed(derivatives.gradient, derivatives.hessian_vector, measure, weights, draw)
+        return self._recomputed(derivatives.gradient, derivatives.hessian_vector, objective, weights, draw)
 
     def hessian_vector(
-        self, measure: TaskFunction, weights: Weights, vector: Tensor, draw: int
+        self, objective: TaskFunction, weights: Weights, vector: Tensor, draw: int
     ) -> tuple[Tensor, Tensor]:
         """What `gradient`'s backward pass gives for `vector`. This cannot be differentiated further."""
-        adapted, shared = self._run(derivatives.hessian_vector, measure, draw, *weights, vector)
+        adapted, shared = self._run(derivatives.hessian_vector, objective, draw, *weights, vector)
         return adapted, shared.sum_to_size(weights.shared.shape)
 
-    def loss(self, measure: TaskFunction, weights: Weights, draw: int) -> Tensor:
-        """`[tasks]`: a scalar measure that is about to be differentiated, which then takes no second forward pass."""
+    def loss(self, objective: TaskFunction, weights: Weights, draw: int) -> Tensor:
+        """`[tasks]`: a scalar objective that is about to be differentiated, which then takes no second forward pass."""
         if not _needs_gradient(weights):
-            return self.value(measure, weights, draw)
+            return self.value(objective, weights, draw)
         result: Tensor = _Precomputed.apply(  # type: ignore[no-untyped-call]
-            partial(self._run, derivatives.value_and_gradients, measure, draw), *weights
+            partial(self._run, derivatives.value_and_gradients, objective, draw), *weights
         )
         return result
 
     def _recomputed(
-        self, forward: Derivative, backward: Derivative, measure: TaskFunction, weights: Weights, draw: int
+        self, forward: Derivative, backward: Derivative, objective: TaskFunction, weights: Weights, draw: int
     ) -> Tensor:
         if not _needs_gradient(weights):
-            return self._run(forward, measure, draw, *weights)[0]
+            return self._run(forward, objective, draw, *weights)[0]
         result: Tensor = _Recomputed.apply(  # type: ignore[no-untyped-call]
-            partial(self._run, forward, measure, draw), partial(self._run, backward, measure, draw), *weights
+            partial(self._run, forward, objective, draw), partial(self._run, backward, objective, draw), *weights
         )
         return result
 
     def _run(
-        self, derivative: Derivative, measure: TaskFunction, draw: int, adapted: Tensor, shared: Tensor, *vector: Tensor
+        self,
+        derivative: Derivative,
+        objective: TaskFunction,
+        draw: int,
+        adapted: Tensor,
+        shared: Tensor,
+        *vector: Tensor,
     ) -> Sequence[Tensor]:
         arguments = (adapted, self.keys + draw, *vector, *self._per_task, shared, *self._common)
         per_task = len(arguments) - len(self._common) - (shared.ndim == 1)
-        function = partial(self._for_one_task, derivative, measure, len(vector))
-        traced = self._find(Request(measure, self._needs_graph(derivative)))
+        function = partial(self._for_one_task, derivative, objective, len(vector))
+        traced = self._find(Request(objective, self._needs_graph(derivative)))
         with torch.no_grad():
             if traced is not None:
                 extended = (*arguments, *traced.tensors)
@@ -105,7 +111,7 @@ class Batch:
         return derivative is not derivatives.value or self.network.loss.is_users_own
 
     def _for_one_task(
-        self, derivative: Derivative, measure: TaskFunction, vectors: int, traced: Traced | None, *arguments: Tensor
+        self, derivative: Derivative, objective: TaskFunction, vectors: int, traced: Traced | None, *arguments: Tensor
     ) -> Sequence[Tensor]:
         adapted, key, *rest = arguments
         vector, data = rest[:vectors], rest[vectors:]
@@ -116,7 +122,7 @@ class Batch:
             tensors = self.partition.adapted.unflatten(weights.adapted)
             tensors |= self.partition.shared.unflatten(weights.shared) | constants
             probe = Probe(self.network.but(fused=traced is not None), tensors, support, query, context, key)
-            measured = measure(probe.task()) if traced is None else traced.replay(measure, probe, data)
+            measured = objective(probe.task()) if traced is None else traced.replay(objective, probe, data)
             return [result.detach() for result in derivative(measured, weights, *vector)]
 
 

@@ -1,4 +1,4 @@
-"""What the engine can compute from one task's measure, in ordinary autograd."""
+"""What the engine can compute from one task's objective, in ordinary autograd."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,27 +8,27 @@ from torch import Tensor
 from flatshot.engine.weights import Weights
 
 Derivative = Callable[..., Sequence[Tensor]]
-"""`(measured, weights, *cotangent)` to the tensors wanted."""
+"""`(result, weights, *cotangent)` to the tensors wanted."""
 
 
-def value(measured: Tensor, weights: Weights) -> Sequence[Tensor]:
-    return (measured,)
+def value(result: Tensor, weights: Weights) -> Sequence[Tensor]:
+    return (result,)
 
 
-def gradient(measured: Tensor, weights: Weights) -> Sequence[Tensor]:
-    return differentiate(measured, [weights.adapted])
+def gradient(result: Tensor, weights: Weights) -> Sequence[Tensor]:
+    return differentiate(result, [weights.adapted])
 
 
-def value_and_gradients(measured: Tensor, weights: Weights) -> Sequence[Tensor]:
-    return measured, *differentiate(measured, weights)
+def value_and_gradients(result: Tensor, weights: Weights) -> Sequence[Tensor]:
+    return result, *differentiate(result, weights)
 
 
-def vector_jacobian(measured: Tensor, weights: Weights, vector: Tensor) -> Sequence[Tensor]:
-    return differentiate(measured, weights, vector)
+def vector_jacobian(result: Tensor, weights: Weights, vector: Tensor) -> Sequence[Tensor]:
+    return differentiate(result, weights, vector)
 
 
-def hessian_vector(measured: Tensor, weights: Weights, vector: Tensor) -> Sequence[Tensor]:
-    (first,) = differentiate(measured, [weights.adapted], create_graph=True)
+def hessian_vector(result: Tensor, weights: Weights, vector: Tensor) -> Sequence[Tensor]:
+    (first,) = differentiate(result, [weights.adapted], create_graph=True)
     return differentiate(first, weights, vector)
 
 

@@ -12,10 +12,10 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from flatshot.core.episodes import Episodes, Examples, Nested, map_tensors
 from flatshot.core.errors import UnsupportedModuleError, require_known
+from flatshot.core.torch_internals import AnyBatchNorm, BatchOrInstanceNorm
 from flatshot.engine import stock
 from flatshot.engine.kernels import fusion
 from flatshot.engine.kernels.norms import NORMS, Statistics
@@ -122,7 +122,7 @@ class Network:
         for slots in ("_parameters", "_buffers"):
             state[slots] = {name: replacements.get(id(own)) for name, own in state[slots].items()}
         state["training"] = self.training and layer.training
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, AnyBatchNorm):
             # PyTorch's own would only count batches in training, but a subclass may compute otherwise.
             is_pytorchs = type(layer).forward.__module__.startswith("torch.")
             state["training"] &= not (is_pytorchs or self.norm == "running" or self.is_frozen(layer))
@@ -130,7 +130,7 @@ class Network:
             state.setdefault("forward", partial(fusion.run_sequential, layer, statistics, self.folded))
         return state
 
-    def is_frozen(self, norm: _NormBase) -> bool:
+    def is_frozen(self, norm: BatchOrInstanceNorm) -> bool:
         return any(self.tensors.get(name) is norm.running_mean for name in self.frozen_norms if name in self.tensors)
 
     def culprit(self, error: BaseException) -> nn.Module:
@@ -148,7 +148,7 @@ class Network:
 
 
 class Task:
-    """One task at given weights. Its passes run when first read, so a measure pays only for what it uses."""
+    """One task at given weights. Its passes run when first read, so an objective pays only for what it uses."""
 
     def __init__(
         self,
@@ -256,7 +256,7 @@ class Probe:
 
 
 TaskFunction = Callable[[Task], Tensor]
-"""Something computed from one task, such as its support loss. Equal measures share their compiled programs."""
+"""Something computed from one task, such as its support loss. Equal objectives share their compiled programs."""
 
 
 def call(model: nn.Module, x: Nested, context: Nested) -> Any:
@@ -308,6 +308,6 @@ def take(examples: Examples, rows: Tensor | slice) -> Examples:
     return taken
 
 
-def is_tracking_norm(layer: nn.Module) -> TypeGuard[_NormBase]:
+def is_tracking_norm(layer: nn.Module) -> TypeGuard[BatchOrInstanceNorm]:
     """Whether it is a batch or instance norm that stores statistics."""
-    return isinstance(layer, _NormBase) and layer.running_mean is not None
+    return isinstance(layer, BatchOrInstanceNorm) and layer.running_mean is not None

@@ -10,22 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from flatshot.core import prng
+from flatshot.core.torch_internals import OperatorMode
 
 aten = torch.ops.aten
-
-
-class OperatorMode(TorchDispatchMode):
-    """Sees every operator below autograd, without the seconds it takes to import the compiler."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 class KeyedRandomness(OperatorMode):

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
 from flatshot.core.errors import FlatshotError
+from flatshot.core.torch_internals import AnyConvolution, BatchOrInstanceNorm
 
 
 class ContextVector(nn.Module):
@@ -19,7 +19,7 @@ class ContextVector(nn.Module):
     def __init__(self, model: nn.Module, size: int | None) -> None:
         super().__init__()
         layers = list(model.named_modules())
-        convolutions = [index for index, (_, layer) in enumerate(layers) if isinstance(layer, _ConvNd)]
+        convolutions = [index for index, (_, layer) in enumerate(layers) if isinstance(layer, AnyConvolution)]
         linears = [(name, layer) for name, layer in layers if type(layer) is nn.Linear]
         self.scales = bool(convolutions)
         size = size or (100 if self.scales else 5)
@@ -47,4 +47,4 @@ class ContextVector(nn.Module):
 
 
 def is_norm(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.modules.batchnorm._NormBase | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)
+    return isinstance(layer, BatchOrInstanceNorm | nn.LayerNorm | nn.GroupNorm | nn.RMSNorm)

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from flatshot.core.errors import FlatshotError
+from flatshot.core.torch_internals import BatchOrInstanceNorm
 from flatshot.methods import directions
 from flatshot.methods.directions import Direction
 
@@ -246,7 +246,7 @@ def _frozen_statistics() -> Iterator[None]:
     saved: dict[Tensor, Tensor] = {}
 
     def save(layer: nn.Module, inputs: object) -> None:
-        if isinstance(layer, _NormBase):
+        if isinstance(layer, BatchOrInstanceNorm):
             saved.update({buffer: buffer.clone() for buffer in layer.buffers() if buffer not in saved})
 
     try:

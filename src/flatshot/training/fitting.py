@@ -15,9 +15,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from flatshot.core.episodes import map_tensors, tensors_in
 from flatshot.core.errors import require_count, require_known
+from flatshot.core.torch_internals import copy_all, lerp_all
 from flatshot.datasets.tasks import Tasks
 from flatshot.training.evaluation import Evaluation
-from flatshot.training.stepping import Step, copy_all
+from flatshot.training.stepping import Step
 from flatshot.training.trainable import Trainable, default_schedule
 
 _WARM_UP = 0.05
@@ -96,7 +97,7 @@ class Fit:
         if self.plan.average:
             weights = [parameter.detach() for parameter in learner.parameters()]
             self._averaged = self._averaged or [tensor.clone() for tensor in weights]
-            torch._foreach_lerp_(self._averaged, weights, 1 / min(self.step, self.plan.average))
+            lerp_all(self._averaged, weights, 1 / min(self.step, self.plan.average))
 
     @contextmanager
     def _on_average(self, learner: Trainable) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """An outer step, from when it is computed until it is in the parameters' `.grad`."""
 
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from flatshot.core.episodes import Episodes, Examples, map_tensors
 from flatshot.core.errors import DivergedError
+from flatshot.core.torch_internals import copy_all
 from flatshot.engine import Layout, Network, Workload, state
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.engine.snapshot import Snapshot
@@ -118,8 +118,3 @@ class Step:
         support = map_tensors(lambda tensor: tensor[self.task], inputs.support)
         with arithmetic(learner.engine.precision, inputs.keys.device):
             state.advance(network, forward, support, Adaptable.of(learner).keys(1)[0])
-
-
-def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from flatshot.core.torch_internals import schema_of
 from flatshot.engine.kernels import first_block
 from flatshot.engine.kernels.convolution import channels_last, placeholder
 
@@ -104,7 +105,7 @@ def _pool_backward(y: Tensor, x: Tensor, *options: Any) -> Tensor:
 def _in_groups(operator: Any, x: Tensor, *arguments: Any) -> Tensor | tuple[Tensor, ...]:
     """An operator of `first_block`. The images keep their planes, since a pixel has too few channels to fill a load."""
     tasks, *options, groups = len(x), *arguments
-    named = zip(operator._schema.arguments[1:], options, strict=False)
+    named = zip(schema_of(operator).arguments[1:], options, strict=False)
     merged = [_MERGES.get(argument.name, lambda option: option)(value) for argument, value in named]
     results = operator(x.transpose(0, 1).flatten(1, 2), *merged, groups * tasks)
     if operator is first_block.OPERATORS[first_block.correlate_chosen]:

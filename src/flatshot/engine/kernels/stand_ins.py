@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from flatshot.core.torch_internals import fused_weight_norm
 from flatshot.engine.kernels import convolution
 from flatshot.engine.kernels.norms import Statistics, as_in_support
 
@@ -24,7 +25,7 @@ class StandIns(TorchFunctionMode):
             F.instance_norm: statistics.instance_norm,
             torch.batch_norm: batch_norm,
             as_in_support: statistics.carry,
-            torch._weight_norm: _weight_norm,
+            fused_weight_norm: _weight_norm,
             F.hardsigmoid: _hardsigmoid,
             F.embedding: _embedding,
             F.embedding_bag: _embedding_bag,

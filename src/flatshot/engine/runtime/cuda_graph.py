@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from flatshot.core.episodes import Nested, map_tensors, tensors_in
+from flatshot.core.torch_internals import copy_all, release_pool_of_rejected_capture
 
 Function = Callable[[Nested], Nested]
 MOST_GRAPHS = 64
@@ -61,7 +62,7 @@ class CudaGraph:
         with _ONE_AT_A_TIME:
             self._pool.follow_last_replay()
             for copies, places in self._inputs:
-                torch._foreach_copy_(copies, [given[place] for place in places])
+                copy_all(copies, [given[place] for place in places])
             self._graph.replay()
             return _copied(self._outputs)
 
@@ -118,10 +119,7 @@ class _Pool:
             graph.capture_end()
         except RuntimeError:
             _REJECTED.append(graph)
-            with suppress(RuntimeError):  # PyTorch 2.13 has done this.
-                self._cuda.memory._cuda_endAllocateToPool(self._device.index, self._handle)
-            if torch.__version__ < "2.14":  # A later one may release it too, and twice is fatal.
-                self._cuda.memory._cuda_releasePool(self._device.index, self._handle)
+            release_pool_of_rejected_capture(self._cuda, self._device, self._handle)
             # The random generator refuses to draw until some capture has ended well.
             trivial = self._cuda.CUDAGraph()
             trivial.capture_begin(capture_error_mode="thread_local")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from flatshot.core.episodes import tensors_in
-from flatshot.engine.randomness import OperatorMode
+from flatshot.core.torch_internals import OperatorMode
 
 
 class MemoryMeter(OperatorMode):

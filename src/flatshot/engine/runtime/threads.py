@@ -10,6 +10,8 @@ from typing import TypeVar
 
 import torch
 
+from flatshot.core.torch_internals import is_in_operator_mode
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -33,7 +35,7 @@ def share_of_cores(items: int) -> Iterator[bool]:
 
 def _workers_for(items: int) -> int:
     # Whoever is watching the operators, such as a memory meter, sees only this thread.
-    return 1 if torch._C._len_torch_dispatch_stack() else min(torch.get_num_threads(), items)
+    return 1 if is_in_operator_mode() else min(torch.get_num_threads(), items)
 
 
 @functools.cache

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from flatshot.core.torch_internals import compile_with_inductor, trace_on_fake_tensors
 from flatshot.engine.kernels import batching, first_block
 from flatshot.engine.tracing.rewriting import mutates, simplify
 
@@ -44,13 +45,11 @@ def batch(graph: fx.GraphModule, arguments: Sequence[Tensor], per_task: int) -> 
 
 def compile(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
     """Fused kernels from Inductor, which keeps them on disk for later runs."""
-    from torch._inductor import compile as inductor
-
     graph = copy.deepcopy(graph)
     for node in graph.graph.find_nodes(op="call_function", target=_POOL_BACKWARD):
         _unpool_in_place_of(node)
     graph.recompile()
-    compiled: Any = inductor(graph, [argument.detach().contiguous().clone() for argument in arguments])
+    compiled = compile_with_inductor(graph, [argument.detach().contiguous().clone() for argument in arguments])
     return lambda *tensors: compiled(*(tensor.detach().contiguous() for tensor in tensors))
 
 
@@ -78,9 +77,7 @@ def select(arguments: Sequence[Tensor], per_task: int, task: int) -> list[Tensor
 
 
 def _record(function: Program, arguments: Sequence[Tensor]) -> fx.GraphModule:
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     # Fake tensors have no values, so code that reads one fails here instead of freezing it into the graph. The copies
     # keep two arguments apart that happen to be one tensor today.
-    recorder = make_fx(lambda *args: list(function(*args)), _BATCHABLE, "fake", _allow_non_fake_inputs=True)
-    return recorder(*(argument.detach().clone() for argument in arguments))
+    copies = [argument.detach().clone() for argument in arguments]
+    return trace_on_fake_tensors(lambda *args: list(function(*args)), _BATCHABLE, copies)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from flatshot.core.torch_internals import quiet_fake_tensors
 from flatshot.engine.autotuning.chooser import Chooser, digest
 from flatshot.engine.autotuning.substitution import with_fastest_forms
 from flatshot.engine.tracing import checking, fx
@@ -18,7 +19,7 @@ logger = logging.getLogger("flatshot")
 
 
 class Programs:
-    """The traced derivatives of one measure, on one shape of task.
+    """The traced derivatives of one objective, on one shape of task.
 
     A program takes `per_task` arguments that lead with a dimension of tasks, then those that the tasks share.
     """
@@ -85,13 +86,10 @@ class Programs:
 @contextmanager
 def _attempt(action: str, name: Hashable) -> Iterator[None]:
     """Any failure only means a slower path, which raises again if the fault is real."""
-    fake_tensor_log = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, fake_tensor_log.disabled = fake_tensor_log.disabled, True
     try:
-        yield
+        with quiet_fake_tensors():
+            yield
     except torch.OutOfMemoryError:
         raise
     except Exception:
         logger.debug("could not %s %s, so it takes a slower path", action, name, exc_info=True)
-    finally:
-        fake_tensor_log.disabled = was_disabled

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from flatshot.core.torch_internals import Operator, schema_of
+
 aten = torch.ops.aten
 
 _NO_OPS = (aten.detach.default, aten.alias.default, aten.lift_fresh.default)
@@ -40,7 +42,7 @@ _COMMUTATIVE = (aten.add.Tensor, aten.mul.Tensor)
 
 
 def mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, Operator) and schema_of(node.target).is_mutable
 
 
 def simplify(module: fx.GraphModule) -> fx.GraphModule:
@@ -142,7 +144,7 @@ def _may_overwrite(node: fx.Node, operand: Any, position: dict[fx.Node, int]) ->
 def _owns_memory(node: Any) -> bool:
     """Whether the result is certainly fresh: neither an input nor a view of one of its operands."""
     target = node.args[0].target if node.target is operator.getitem else node.target
-    return isinstance(target, torch._ops.OpOverload) and (torch.Tag.pointwise in target.tags or target in _FRESH)
+    return isinstance(target, Operator) and (torch.Tag.pointwise in target.tags or target in _FRESH)
 
 
 _FRESH = (

@@ -25,7 +25,7 @@ from flatshot.engine.tracing.tape import BackwardRecorder, Recorder, Tape
 
 
 class Request(NamedTuple):
-    measure: TaskFunction
+    objective: TaskFunction
     differentiated: bool
 
 
@@ -38,14 +38,14 @@ class Traced(NamedTuple):
     tensors: Sequence[Tensor] = ()
     """The programs' last arguments: the tape's outside tensors, and then those numbers."""
 
-    def replay(self, measure: TaskFunction, probe: Probe, tensors: Sequence[Tensor]) -> Tensor:
+    def replay(self, objective: TaskFunction, probe: Probe, tensors: Sequence[Tensor]) -> Tensor:
         """Run the Python again, with other `tensors` in place of these, so that it can be traced."""
         if self.tape is None:
-            return measure(probe.task())
+            return objective(probe.task())
         outside = len(self.tape.outside)
         numbers = dict(zip(self.varying, tensors[outside:], strict=True))
         with Recorder(tensors_in(probe.inputs), tensors[:outside], numbers) as recorder:
-            measured = measure(probe.task())
+            measured = objective(probe.task())
         self.tape.require_repeated(recorder.tape)
         return measured
 
@@ -90,7 +90,7 @@ class Traces:
         if tape is None:
             return Traced(self._programs_for(request, None))
         if tape.is_opaque:
-            logger.debug("%s reads values in Python, so it runs task by task", request.measure)
+            logger.debug("%s reads values in Python, so it runs task by task", request.objective)
             return None
         variants, calls = self._variants.setdefault(request, Variants()), tape.key()
         earlier = variants.fixed.get(calls, tape.numbers)
@@ -145,7 +145,7 @@ class Survey:
         recorder = Recorder(tensors_in(probe.inputs))
         with torch.set_grad_enabled(request.differentiated), keyed_generator(0, probe.key.device):
             with disable_saved_tensors_hooks(CHECKPOINTING), recorder:
-                measured = request.measure(probe.task())
+                measured = request.objective(probe.task())
             nodes = list(nodes_behind([measured]))
             if self._trains and (stray := stray_leaf(nodes, recorder.given_or_made())) is not None:
                 raise FlatshotError(

@@ -13,12 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from flatshot.core.episodes import map_tensors, tensors_in
+from flatshot.core.torch_internals import FakeTensor, OperatorMode, is_any_autocast_enabled, set_grad_enabled
 from flatshot.engine.keys import Key, constant, signature
-from flatshot.engine.randomness import OperatorMode
 
 _PROPERTIES = (
     "shape ndim nbytes itemsize dtype device layout requires_grad _version "
@@ -28,7 +27,7 @@ _METHODS = "size dim ndimension numel nelement __len__ element_size is_floating_
 _READS_NO_VALUES = frozenset(
     {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
     | {getattr(Tensor, name) for name in _METHODS.split()}
-    | {torch.is_floating_point, torch.is_complex, torch.numel, torch.result_type, torch._C._set_grad_enabled}
+    | {torch.is_floating_point, torch.is_complex, torch.numel, torch.result_type, set_grad_enabled}
     | {Tensor.__hash__, Tensor.is_inference}
     | {torch.ops.prim.device.default, torch.ops.aten.detach.default}  # Autograd's own, seen only in a trace.
 )
@@ -165,7 +164,7 @@ def _is_tensor_and_number(first: Any = None, second: Any = None, *_: Any) -> boo
 
 
 def _autocast() -> Hashable:
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return None
     return tuple(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda"))
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from flatshot.core.episodes import Episodes, tensors_in
 from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec, align, classes_shown
+from flatshot.core.torch_internals import OperatorMode
 from flatshot.engine.losses import Loss
-from flatshot.engine.randomness import OperatorMode
 
 _LABELS_TRIED = 16
 

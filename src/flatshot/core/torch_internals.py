@@ -1,0 +1,79 @@
+"""Every private or experimental name of PyTorch's that flatshot uses. Check these first when its release changes."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._subclasses import FakeTensor as FakeTensor
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.conv import _ConvNd
+from torch.utils._python_dispatch import TorchDispatchMode
+
+AnyBatchNorm, AnyConvolution = _BatchNorm, _ConvNd
+BatchOrInstanceNorm = _NormBase
+Operator = torch._ops.OpOverload
+
+fused_weight_norm = torch._weight_norm
+set_grad_enabled = torch._C._set_grad_enabled
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+lerp_all = torch._foreach_lerp_
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In one kernel, if they have one dtype and equal strides."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def schema_of(operator: Operator) -> Any:
+    return operator._schema
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees every operator below autograd, without the seconds it takes to import the compiler."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def is_in_operator_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def trace_on_fake_tensors(
+    function: Callable[..., Any], decompositions: Mapping[Any, Callable[..., Tensor]], arguments: Sequence[Tensor]
+) -> fx.GraphModule:
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function, decompositions, "fake", _allow_non_fake_inputs=True)(*arguments)
+
+
+@contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback for each operator that they cannot follow."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = was_disabled
+
+
+def compile_with_inductor(graph: fx.GraphModule, arguments: list[Any]) -> Any:
+    from torch._inductor import compile as inductor
+
+    return inductor(graph, arguments)
+
+
+def release_pool_of_rejected_capture(cuda: Any, device: torch.device, handle: object) -> None:
+    with suppress(RuntimeError):  # PyTorch 2.13 has done this.
+        cuda.memory._cuda_endAllocateToPool(device.index, handle)
+    if torch.__version__ < "2.14":  # A later one may release it too, and twice is fatal.
+        cuda.memory._cuda_releasePool(device.index, handle)
