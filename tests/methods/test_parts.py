@@ -69,6 +69,10 @@ class OwnStart(methods.LinearStart, abstract=True):
         return self.factor(support.features.mean(0)) * support.class_means, support.one_hot.mean(0)
 
 
+class OwnLayer(methods.Head, abstract=True):
+    start = OwnStart.start
+
+
 class OwnLoss(methods.InnerLoss, abstract=True):
     def value(self, support):
         return self.factor(support.outputs.mean(0))[0] * support.loss
@@ -90,6 +94,7 @@ DIFFERENTIATED = [
     ("rates", OwnRates),
     ("head", OwnHead),
     ("head", OwnStart),
+    ("head", OwnLayer),
     ("inner_loss", OwnLoss),
 ]
 OUTSIDE = [("outer", OwnDirection), ("co_mode", OwnCooperation)]

@@ -84,7 +84,17 @@ def test_a_users_own_module_adapts_saves_and_exports(y, tmp_path):
     np.testing.assert_allclose(onnxruntime.InferenceSession("own.onnx").run(None, feed)[0], expected[:1], atol=1e-5)
 
 
-@pytest.mark.parametrize("method", ["dgs-maml", "cavia", "matchingnet"])
+def test_a_refused_export_names_the_operator(forget_parts):
+    class Solving(fs.methods.Ridge):
+        def scores(self, queries, support):
+            return super().scores(queries, support)
+
+    predictor = fs.Learner(fs.models.mlp(2, 2), fs.method("r2d2", head=Solving())).adapt(torch.eye(2), [0, 1])
+    with pytest.raises(FlatshotError, match=r"cannot be written as ONNX: .*linalg_solve"):
+        predictor.export("model.onnx")
+
+
+@pytest.mark.parametrize("method", ["dgs-maml", "cavia", "matchingnet", "r2d2"])
 def test_onnx_runtime_agrees(method):
     predictor = fs.Learner(fs.models.conv4(1, 8, 3, width=4), method).adapt(images(4), list("abcd"))
     assert predictor.export("model.onnx")["classes"] == list("abcd")

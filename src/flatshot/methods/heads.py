@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flatshot.core.episodes import Examples
 from flatshot.core.errors import FlatshotError
-from flatshot.methods.parts import NonNegative, Part
+from flatshot.methods.parts import NonNegative, Part, require_shape
 
 
 class Support(NamedTuple):
@@ -37,7 +37,11 @@ class Support(NamedTuple):
 
 @dataclass(frozen=True)
 class Head(Part):
-    """Scores queries against the support set, with no inner loop. Subclass it and write `scores`."""
+    """Scores queries against the support set, with no inner loop. Subclass it and write `scores`.
+
+    If the scores are linear in the query's features, write `start` instead. A predictor then calls it once and keeps
+    the layer, so it can be exported whichever operators made that.
+    """
 
     is_metric: ClassVar[bool] = True
     """Whether it takes the place of the inner loop."""
@@ -53,11 +57,25 @@ class Head(Part):
             queries: `[queries, D]` features.
             support: The examples' features and labels.
         """
-        raise NotImplementedError
+        return F.linear(queries, *self.checked_start(support))
 
     def start(self, support: Support) -> tuple[Tensor, Tensor]:
-        """For a `LinearStart`: the layer's `[ways, D]` weight and `[ways]` bias."""
+        """The `[ways, D]` weight and `[ways]` bias of a linear layer for this task."""
         raise NotImplementedError
+
+    def checked_start(self, support: Support) -> tuple[Tensor, Tensor]:
+        layer: object = self.start(support)
+        if not isinstance(layer, tuple | list) or len(layer) != 2:
+            raise FlatshotError(f"{self.kind}.start must give a weight and a bias, as a pair of tensors")
+        (weight, bias), ways = layer, support.one_hot.shape[1]
+        require_shape(weight, (ways, support.features.shape[1]), f"{self.kind}.start, as the weight,")
+        require_shape(bias, (ways,), f"{self.kind}.start, as the bias,")
+        return weight, bias
+
+    @property
+    def is_one_layer(self) -> bool:
+        """Whether its scores are those of the layer that `start` gives."""
+        return self.is_metric and type(self).scores is Head.scores
 
 
 @dataclass(frozen=True)

@@ -170,7 +170,7 @@ class QueryLoss:
 
 @dataclass(frozen=True)
 class HeadStart(PartFunction):
-    """The flat weight and bias that the model's own head starts a task with."""
+    """The flat weight and bias of the linear layer that a head makes for a task."""
 
     role: ClassVar[str] = "head"
     ways: int
@@ -179,12 +179,7 @@ class HeadStart(PartFunction):
         task = task if part.takes_padding else task.unpadded()
         support = Support.of(support_features(task), task.support, self.ways)
         with task.network.running_method(task.key):
-            layer: object = part.start(support)
-        if not isinstance(layer, tuple | list) or len(layer) != 2:
-            raise FlatshotError(f"{part.kind}.start must give a weight and a bias, as a pair of tensors")
-        weight, bias = layer
-        require_shape(weight, (self.ways, support.features.shape[1]), f"{part.kind}.start, as the weight,")
-        require_shape(bias, (self.ways,), f"{part.kind}.start, as the bias,")
+            weight, bias = part.checked_start(support)
         return torch.cat([weight.flatten(), torch.where(support.one_hot.any(0), bias, _IMPOSSIBLE)])
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from flatshot.core.episodes import Episodes, Examples, Nested, map_tensors
@@ -15,7 +16,7 @@ from flatshot.methods import Support
 from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.adaptation import AfterAdapting
 from flatshot.methods.meta_model import MetaModel, Outputs
-from flatshot.methods.objectives import Prediction
+from flatshot.methods.objectives import HeadStart, Prediction
 
 _KEY = torch.zeros((), dtype=torch.int64)
 
@@ -30,7 +31,7 @@ class Adapted:
     prediction: Prediction
     weights: dict[str, Tensor]
     support: dict[str, Tensor]
-    """Each batch norm's statistics and, for a method that compares them, the examples' features and classes."""
+    """Each batch norm's statistics and, for a metric head, its layer or else the examples' features and classes."""
     _turns: Turns = field(default_factory=Turns, repr=False, compare=False)
 
     @torch.no_grad()
@@ -41,6 +42,9 @@ class Adapted:
             outputs = self.run(x, Statistics(self.norm, None, given))
             if not prediction.part.is_metric:
                 return prediction.answer(prediction.part, outputs, None)
+            if prediction.part.is_one_layer:
+                assert outputs.features is not None
+                return F.linear(outputs.features, kept["weight"], kept["bias"])
             support = Support.of(kept["features"], Examples(None, kept["classes"]), prediction.ways)
             with self._network.running_method(_KEY):
                 return prediction.answer(self.meta_model.lend("head", prediction.part, self.weights), outputs, support)
@@ -86,7 +90,13 @@ def adapt_to(own: Adaptable, x: Nested, y: Tensor, *, by_co_learner: bool = Fals
     adapted, statistics = Adapted(own.meta_model, own.norm, prediction, weights, {}), Statistics(own.norm, None)
     features = adapted.run(x, statistics).features
     support = {f"norm{number:05}": torch.stack(moments) for number, moments in enumerate(statistics.measured)}
-    if own.method.is_metric and features is not None:
+    if prediction.part.is_one_layer:
+        (layer,) = workload.rows(AfterAdapting(problem, 0, HeadStart(prediction.part, problem.ways)), theta)[0]
+        support |= {
+            "weight": layer[: -problem.ways].view(problem.ways, -1).clone(),
+            "bias": layer[-problem.ways :].clone(),
+        }
+    elif own.method.is_metric and features is not None:
         support |= {"features": features, "classes": y.to(features.device)}
     return replace(adapted, support=support)
 

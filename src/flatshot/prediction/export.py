@@ -48,7 +48,7 @@ def export(
             exported = torch.onnx.export(program, input_names=names, output_names=[output], verbose=False)
     except Exception as error:  # Tracing fails in many ways on a model that branches on its data.
         what = f"this model on {reader.spec.backbone.name}" if reader.spec.backbone else "this model"
-        raise FlatshotError(f"{what} cannot be written as ONNX: {str(error).strip().splitlines()[0]}") from error
+        raise FlatshotError(f"{what} cannot be written as ONNX: {_first_cause(error)}") from error
     assert exported is not None
     about = {
         "inputs": [each.name for each in exported.model.graph.inputs],
@@ -59,3 +59,8 @@ def export(
     exported.model.metadata_props["flatshot"] = json.dumps(about, default=str)
     runs.replace_file(path, exported.model_proto.SerializeToString())
     return about
+
+
+def _first_cause(error: BaseException) -> str:
+    """The exporter's own error says only which of its steps failed."""
+    return _first_cause(error.__cause__) if error.__cause__ else str(error).strip().partition("\n")[0]

@@ -40,13 +40,14 @@ class Ridge(Head):
         """Their logarithms, which keeps them positive."""
         return nn.Parameter(torch.tensor([math.log(self.penalty), math.log(self.scale)], dtype=torch.float64))
 
-    def scores(self, queries: Tensor, support: Support) -> Tensor:
+    def start(self, support: Support) -> tuple[Tensor, Tensor]:
         penalty, scale = torch.exp(self.learned).unbind()
         known = F.pad(support.features, (0, 1), value=1) * support.one_hot.sum(1, keepdim=True)
         gram = known @ known.T + penalty * torch.eye(len(known), dtype=known.dtype, device=known.device)
         # Unlike `solve` this does not wait for a GPU to say whether it succeeded.
         coefficients: Tensor = torch.linalg.solve_ex(gram, support.one_hot).result
-        return F.pad(queries, (0, 1), value=1) @ known.T @ coefficients * scale
+        layer = scale * coefficients.T @ known
+        return layer[:, :-1], layer[:, -1]
 
 
 register("r2d2", "A ridge regression on the features", "Bertinetto et al., 2019", head=Ridge())
