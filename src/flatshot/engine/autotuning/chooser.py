@@ -34,7 +34,7 @@ class Chooser:
     seconds: dict[str, dict[str, float]] = field(default_factory=dict)
     """Of each candidate that was timed, by question."""
     dropped: dict[str, str] = field(default_factory=dict)
-    """The first fault of each candidate that had one."""
+    """The faults that were reported, by candidate: at most one for each, and each reason once."""
 
     def choose(
         self, work: str, candidates: Candidates, arguments: Sequence[Tensor], require_right: Callable[[Any], None]
@@ -71,8 +71,10 @@ class Chooser:
             yield
         except Exception as error:
             logger.debug("dropped %s for %s", name, work, exc_info=True)
-            if name not in self.dropped and not isinstance(error, torch.OutOfMemoryError):
-                self.dropped[name] = reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+            is_news = name not in self.dropped and reason not in self.dropped.values()
+            if is_news and not isinstance(error, torch.OutOfMemoryError):
+                self.dropped[name] = reason
                 warnings.warn(f"going on without the {name} form of {work}: {reason}", FlatshotWarning, stacklevel=1)
 
 
