@@ -69,10 +69,7 @@ class Programs:
             work = f"{getattr(name, '__name__', name)} {digest(graph.code)} of {list(arguments[0].shape)} weights"
             graph = with_fastest_forms(graph, self._chooser)
         traced, compiled = lower(graph), functools.cache(lambda: fx.compile(graph, arguments))
-        nudge = 1e-5
-        require_right = functools.partial(
-            checking.require_same_compiled, traced=traced, arguments=arguments, nudge=nudge
-        )
+        require_right = functools.partial(checking.require_same_compiled, graph=graph, arguments=arguments)
         if self._compiled:
             with _attempt("compile", name):
                 require_right(compiled()(*arguments))
