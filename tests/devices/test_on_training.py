@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
+import warnings
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from under_test import also_without_float64, waits, waits_by_step
+from under_test import IS_SIMULATED, also_without_float64, waits, waits_by_step
 
 import flatshot as fs
 from flatshot import analysis
@@ -121,6 +122,25 @@ def test_nothing_reads_the_weights_of_a_diverged_step(device, monkeypatch, reade
         assert read_at == [0, 2]
 
 
+def test_going_back_undoes_what_report_unfroze(device):
+    learners = [unfreezing_at_step_3(learner.model) for learner in device.twins(model(), METHOD)]
+    device.assert_close(*(learner.state_dict() for learner in learners))
+
+
+def unfreezing_at_step_3(model):
+    late, *others = model.parameters()
+    late.requires_grad_(False)
+    learner = fs.Learner(model, METHOD, optimizer=torch.optim.SGD(others, lr=0.05), engine=fs.Engine("plain"))
+
+    def report(fit):
+        if fit.step == 3:
+            learner.optimizer.add_param_group({"params": [late.requires_grad_()]})
+
+    with pytest.raises(DivergedError, match="at step 5,"):
+        learner.fit(Spoilt(9), 7, report=report, **PLAN)
+    return learner
+
+
 def test_a_model_that_may_keep_anything_is_checked_at_every_step(device):
     own, passes = model(), []
     own.register_forward_hook(lambda *_: passes.append(1))
@@ -144,6 +164,19 @@ def test_resuming(device, route):
 
 
 @also_without_float64
+def test_autotuning(device, monkeypatch):
+    if IS_SIMULATED:  # Inductor does not know this device.
+        monkeypatch.setattr("flatshot.engine.tracing.inductor.compile", lambda graph, _: graph)
+    first = torch.nn.Conv2d(1, 4, 2), torch.nn.BatchNorm2d(4), torch.nn.ReLU(), torch.nn.MaxPool2d(2)
+    body = torch.nn.Sequential(*first, torch.nn.Conv2d(4, 2, 2), torch.nn.Flatten())
+    there, here = device.twins(body, "fomaml", head=False)
+    there.engine, labels = fs.Engine(autotune=True), torch.arange(2).repeat(2, 1)
+    with warnings.catch_warnings(action="error", category=fs.FlatshotWarning):
+        for x, query_x in torch.rand(3, 2, 2, 2, 1, 5, 5):
+            device.assert_close(*(learner.step(fs.Episodes(x, labels, query_x, labels)) for learner in (there, here)))
+    assert there.engine.choices
+
+
 def test_a_population(device):
     methods = [dataclasses.replace(METHOD, inner_lr=rate) for rate in (0.05, 0.2)]
     pairs = [device.twins(model(), method, path=device.path, seed=seed) for seed, method in enumerate(methods)]

@@ -16,7 +16,7 @@ from flatshot.engine.autotuning.chooser import Chooser
 from flatshot.engine.examination import examine_convolution
 from flatshot.engine.kernels import first_block, matrix_products
 from flatshot.engine.kernels.convolution import Geometry
-from flatshot.engine.tracing import fx, rewriting
+from flatshot.engine.tracing import inductor, rewriting
 
 GEOMETRY = Geometry((3, 8, 6, 5), (6, 4, 3, 2), [1, 1], [1, 0], [1, 1], 2)
 FLOAT32 = torch.zeros(())
@@ -25,7 +25,9 @@ FLOAT32 = torch.zeros(())
 @pytest.fixture(autouse=True)
 def _a_new_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("FLATSHOT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(fx, "compile", lambda graph, _: rewriting.lower(graph))  # Inductor takes minutes on a CPU.
+    monkeypatch.setattr(
+        inductor, "compile", lambda graph, _: rewriting.lower(graph)
+    )  # Inductor takes minutes on a CPU.
     policy._shared_chooser.cache_clear()
 
 
@@ -95,6 +97,30 @@ def test_the_meta_gradient_is_the_plain_one_whatever_is_chosen(winner, options, 
     )
 
 
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_a_chosen_kernel_keeps_the_layout_that_later_operators_were_traced_for(tasks, monkeypatch):
+    let_win("last", monkeypatch)
+    blocks = [
+        each for size in (2, 4) for each in (nn.Conv2d(size, 4, 3, padding="same", bias=False), nn.GroupNorm(2, 4))
+    ]
+    model, gradients = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(48, 2)).double(), []
+    x, labels = torch.randn(2, tasks, 2, 2, 4, 3), torch.arange(2).repeat(tasks, 1)
+    for engine in (fs.Engine("plain"), fs.Engine(autotune=True)):
+        model.zero_grad()
+        fs.Learner(model, "fomaml", engine=engine).backward(fs.Episodes(x[0], labels, x[1], labels))
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert_close(*gradients)
+    assert set(engine.choices.values()) == {"matrix product", "compiled"}
+
+
+def test_an_engine_lists_only_its_own_choices_and_refuses_damaged_ones():
+    meta_gradient(used := fs.Engine(autotune=True))
+    assert used.choices and not fs.Engine(autotune=True).choices
+    for damaged in ([1], "abc", {"a": ["b"]}):
+        with pytest.raises(fs.FlatshotError, match="choices must be"):
+            fs.Engine(choices=damaged)
+
+
 def one_pixel_off(y):
     y[-1, -1, -1, -1] += 0.01
     return y
@@ -118,7 +144,7 @@ def test_a_wrong_kernel_is_dropped_and_that_is_said_once(fault, is_cached, monke
 
 def test_a_wrong_compiled_program_is_dropped(monkeypatch):
     let_win("last", monkeypatch)
-    monkeypatch.setattr(fx, "compile", lambda graph, _: lambda *given: [1.01 * each for each in graph(*given)])
+    monkeypatch.setattr(inductor, "compile", lambda graph, _: lambda *given: [1.01 * each for each in graph(*given)])
     with pytest.warns(FlatshotWarning, match="without the compiled form .* disagrees"):
         assert_close(meta_gradient(fs.Engine(autotune=True)), meta_gradient(fs.Engine("plain")))
 
@@ -158,6 +184,7 @@ def test_a_resumed_run_takes_its_own_choices_and_repeats_exactly(tmp_path, monke
     resumed.save(tmp_path / "run")
     loaded = fs.load(tmp_path / "run", model=copy.deepcopy(resumed.model))
     assert loaded.engine.choices == copy.deepcopy(resumed).engine.choices == whole.engine.choices != {}
+    assert loaded.engine.autotune is None
 
 
 def test_a_gpu_autotunes_only_work_that_repays_it():

@@ -5,6 +5,8 @@ import logging
 import pickle
 import random
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -262,6 +264,22 @@ def test_the_compiled_path_gives_the_same_answer_with_or_without_a_compiler(comp
         compiled = gradient_of(fs.Learner(model, method, engine=fs.Engine("compiled")), episodes)
     assert_close(compiled, gradient_of(fs.Learner(model, method, engine=fs.Engine("plain")), episodes))
     assert any(record.name == "flatshot" for record in caplog.records) == (compiler == "missing")
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
+def test_a_compiled_dropout_mask_that_ends_within_a_vector_stays_in_its_buffer():
+    """In a process of its own, which the fault would abort."""
+    program = """
+import torch, flatshot as fs
+from torch import nn
+model = nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Dropout(0.2), nn.Linear(6, 2))
+labels, method = torch.arange(12).view(2, 6) % 2, fs.method("fomaml", inner_steps=0)
+episodes = fs.Episodes(torch.randn(2, 6, 3), labels, torch.randn(2, 6, 3), labels)
+learners = [fs.Learner(model, method, engine=fs.Engine(path)) for path in ("compiled", "plain")]
+for _ in range(50):
+    torch.testing.assert_close(*(learner.backward(episodes) for learner in learners))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 @pytest.mark.parametrize("name", ["dgs-maml", "maml++", "proto-maml", "cavia"])

@@ -40,7 +40,7 @@ def check():
 
     torch.manual_seed(0)
     if DEVICE.type == "cpu":  # Inductor would take minutes.
-        fs.engine.tracing.fx.compile = lambda graph, _: graph
+        fs.engine.tracing.inductor.compile = lambda graph, _: graph
     model, labels = fs.models.conv4(1, (9, 6), 2, width=12).to(DEVICE), torch.arange(2).repeat(2, 1)
     episodes = fs.Episodes(torch.rand(2, 2, 1, 9, 6), labels, torch.rand(2, 2, 1, 9, 6), labels)
     gradients, engines = [], (fs.Engine("plain"), fs.Engine(autotune=True))

@@ -75,21 +75,31 @@ class Engine:
             raise FlatshotError("the plain path runs the model's own Python, so it has nothing to autotune")
         self.path, self.precision, self.chunk, self.distributed = path, precision, chunk, distributed
         self.autotune, self.autotuning = autotune, Policy(False if path == "plain" else autotune, precision)
-        self.autotuning.keep(choices or {})
         self._backoff = Backoff(_SHAPES_TRACED_AT_FIRST_SIGHT)
         self._runners: dict[tuple[Key, Chooser | None], Runner] = {}
+        self.keep_choices({} if choices is None else choices)
 
     @property
     def choices(self) -> dict[str, str]:
         """What autotuning has chosen so far, by device and shape."""
-        return self.autotuning.choices
+        choices = dict(self.autotuning.chooser.kept)
+        for (_, chooser), runner in self._runners.items():
+            if runner.traces is not None and chooser is self.autotuning.chooser:
+                choices |= runner.traces.choices
+        return choices
+
+    def keep_choices(self, choices: Mapping[str, str]) -> None:
+        """Take an earlier run's from now on, wherever they pass their check."""
+        if not (isinstance(choices, Mapping) and all(isinstance(name, str) for name in choices.values())):
+            raise FlatshotError(f"choices must be those of an engine, a dict of names, not {choices!r:.80}")
+        if not choices.items() <= self.choices.items():
+            self.autotuning.keep(self.choices | dict(choices))
 
     def __reduce__(self) -> Any:
-        return functools.partial(Engine, distributed=self.distributed, **self.to_json()), ()
+        return functools.partial(Engine, distributed=self.distributed, autotune=self.autotune, **self.to_json()), ()
 
     def to_json(self) -> dict[str, Any]:
-        settings = {"path": self.path, "precision": self.precision, "chunk": self.chunk}
-        return settings | {"autotune": self.autotune, "choices": self.choices}
+        return {"path": self.path, "precision": self.precision, "chunk": self.chunk, "choices": self.choices}
 
     def prepare(
         self,

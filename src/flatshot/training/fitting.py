@@ -180,7 +180,7 @@ class Fit:
         vars(self).update(state["fit"])
         self.resumed_from, self.validation = self.step, state["validation"] and Evaluation(**state["validation"])
         self._recent, self._averaged = map_tensors(lambda each: each.to(learner.device), (self._recent, self._averaged))
-        learner.engine.autotuning.keep(state.get("choices", {}))
+        learner.engine.keep_choices(state.get("choices", {}))
         self._load(learner, state)
 
     def way_back(self, learner: Trainable) -> Callable[[], None]:
@@ -189,7 +189,16 @@ class Fit:
         # Left to itself, `deepcopy` takes several times as long over a tensor.
         state = copy.deepcopy(state, {id(tensor): tensor.detach().clone() for tensor in tensors_in(state)})
 
+        # `report` may unfreeze a layer, and will again when the step is repeated.
+        groups, flags = (
+            list(learner.optimizer.param_groups),
+            {each: each.requires_grad for each in learner.parameters()},
+        )
+
         def go_back() -> None:
+            learner.optimizer.param_groups[:] = groups
+            for parameter, flag in flags.items():
+                parameter.requires_grad_(flag)
             self.step, self._recent, self._averaged = step, self._recent[:recent], state["averaged"]
             self._load(learner, state)
 

@@ -45,14 +45,14 @@ def operation_at(node: Any) -> Operation | None:
         return _in_first_block(node)
     if node.target is aten.convolution.default:
         x, w, bias, *options = node.args
-        return _convolution(OUTPUT, [x, w, None], *options) if bias is None else None
+        return _convolution(node, OUTPUT, [x, w, None], *options) if bias is None else None
     if node.target is aten.convolution_backward.default and sum(node.args[-1]) == 1 and not node.args[-1][2]:
         y, x, w, _, *options, wanted = node.args
-        return _convolution(wanted.index(True), [x, w, y], *options)
+        return _convolution(node, wanted.index(True), [x, w, y], *options)
     return None
 
 
-def _convolution(wanted: int, factors: list[Any], *options: Any) -> Operation | None:
+def _convolution(node: fx.Node, wanted: int, factors: list[Any], *options: Any) -> Operation | None:
     stride, padding, dilation, is_transposed, _, groups = options
     input_shape, weight_shape = (tuple(factor.meta["val"].shape) for factor in factors[:2])
     if is_transposed or len(input_shape) != 4 or list(dilation) != [1, 1] or len(stride) != 2 or len(padding) != 2:
@@ -70,10 +70,7 @@ def _convolution(wanted: int, factors: list[Any], *options: Any) -> Operation | 
         "grouped": grouped,
         "matrix product": partial(getattr(matrix_products, name), geometry),
     }
-    largest = max(
-        torch.Size(input_shape).numel(), input_shape[0] * weight_shape[0] * torch.Size(geometry.output_size).numel()
-    )
-    forms |= {title: partial(form, geometry) for title, form in _in_triton(name, operands[0], largest).items()}
+    forms |= {title: partial(form, geometry) for title, form in _in_triton(name, node).items()}
     shapes = f"{list(input_shape)} by {list(weight_shape)}, stride {stride[0]}, padding {geometry.padding}"
     return Operation(f"convolution's {name.replace('_', ' ')}, {shapes}", operands, forms)
 
@@ -83,7 +80,7 @@ def _in_first_block(node: Any) -> Operation:
     options, values = node.args[len(operands) :], [each.meta["val"] for each in (*operands, node)]
     forms = {"plain": plain}
     if plain is not first_block.patch_products or values[-1][0].shape[-1] <= _MOST_TERMS_MULTIPLIED:
-        forms |= _in_triton(plain.__name__, operands[0], max(tensor.numel() for tensor in tensors_in(values)))
+        forms |= _in_triton(plain.__name__, node)
     shapes = " and ".join(str(list(value.shape)) for value in values[:2])
     return Operation(
         f"the first block's {plain.__name__}, {shapes}, {', '.join(map(str, options))}",
@@ -92,9 +89,9 @@ def _in_first_block(node: Any) -> Operation:
     )
 
 
-def _in_triton(name: str, operand: fx.Node, largest: int) -> dict[str, Callable[..., Any]]:
-    """Its offsets have 32 bits, so that the `largest` map must have few enough values."""
-    like = operand.meta["val"]
+def _in_triton(name: str, node: fx.Node) -> dict[str, Callable[..., Any]]:
+    like, *others = tensors_in([each.meta["val"] for each in (*node.all_input_nodes, node)])
+    largest = max(tensor.untyped_storage().nbytes() // tensor.itemsize for tensor in (like, *others))
     if like.dtype == torch.float64 or largest > _LARGEST_OFFSET or not runs_triton(like.device):
         return {}
     from flatshot.engine.kernels import triton_forms

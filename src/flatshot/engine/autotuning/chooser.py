@@ -5,7 +5,7 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,12 @@ class Chooser:
     """Of each candidate that was timed, by question."""
     dropped: dict[str, str] = field(default_factory=dict)
     """The faults that were reported, by candidate: at most one for each, and each reason once."""
+    settled: dict[str, str] = field(default_factory=dict)
+    """As `made`, but shared with the choosers that `afresh` gives."""
+
+    def afresh(self) -> "Chooser":
+        """One that has `made` nothing yet, and knows all that this one does."""
+        return replace(self, made={})
 
     def choose(
         self, work: str, candidates: Candidates, arguments: Sequence[Tensor], require_right: Callable[[Any], None]
@@ -43,8 +49,20 @@ class Chooser:
         question, (plain, *others) = f"{name_of(arguments[0].device)}, {self.precision}: {work}", candidates
         if not others:
             return candidates[plain]
-        if question in self.made:
-            return candidates[self.made[question]]
+        if question not in self.settled:
+            self.settled[question] = self._settle(question, work, candidates, arguments, require_right)
+        self.made[question] = name = self.settled[question]
+        return candidates[name]
+
+    def _settle(
+        self,
+        question: str,
+        work: str,
+        candidates: Candidates,
+        arguments: Sequence[Tensor],
+        require_right: Callable[[Any], None],
+    ) -> str:
+        plain, *_ = candidates
 
         def is_sound(name: str) -> bool:
             with self._dropping(name, work):
@@ -62,8 +80,7 @@ class Chooser:
             known = min(times, key=times.__getitem__, default=plain)
             if self.uses_cache and len(times) == len(candidates):  # What failed may work with a compiler or memory.
                 _cache(question, known)
-        self.made[question] = known
-        return candidates[known]
+        return known
 
     @contextmanager
     def _dropping(self, name: str, work: str) -> Iterator[None]:

@@ -22,14 +22,9 @@ class Policy:
         self._autotune, self.chooser = autotune, _shared_chooser(precision, ())
         self._calls, self._worth_it, self._planned_steps = Counter[Hashable](), set[Hashable](), 0
 
-    @property
-    def choices(self) -> dict[str, str]:
-        return dict(self.chooser.kept) | (self.chooser.made if self._autotune or self._worth_it else {})
-
     def keep(self, choices: Mapping[str, str]) -> None:
         """Take these from now on, wherever they pass their check."""
-        if not choices.items() <= self.choices.items():
-            self.chooser = _shared_chooser(self.chooser.precision, tuple((self.choices | dict(choices)).items()))
+        self.chooser = _shared_chooser(self.chooser.precision, tuple(choices.items()))
 
     @contextmanager
     def planning(self, steps: int) -> Iterator[None]:

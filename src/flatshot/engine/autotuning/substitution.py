@@ -2,15 +2,15 @@
 
 import copy
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from flatshot.core import prng
 from flatshot.core.devices import float64_device
-from flatshot.core.episodes import tensors_in
+from flatshot.core.episodes import Nested, map_tensors, tensors_in
 from flatshot.engine.autotuning.candidates import Operation, operation_at
 from flatshot.engine.autotuning.chooser import Chooser
 from flatshot.engine.runtime.precision import tolerance
@@ -22,28 +22,36 @@ _SHARE_OF_CHOICES_FLIPPED = 0.01
 def with_fastest_forms(module: fx.GraphModule, chooser: Chooser) -> fx.GraphModule:
     graph = copy.deepcopy(module.graph)
     for node in list(graph.nodes):
-        if (operation := operation_at(node)) is not None:
-            _replace(node, _fastest(operation, chooser), operation.operands)
+        if (operation := operation_at(node)) is None:
+            continue
+        if node.target is torch.ops.aten.convolution_backward.default:  # One of its three results is wanted.
+            for user in [user for user in node.users if user.users]:
+                node.meta = user.meta
+                user.replace_all_uses_with(node)
+        forms = {name: _laid_out_as(node.meta["val"], form) for name, form in operation.forms.items()}
+        node.target, node.args = _fastest(operation._replace(forms=forms), chooser), tuple(operation.operands)
     graph.eliminate_dead_code()
     return fx.GraphModule(module, graph)
 
 
-def _replace(node: fx.Node, form: Callable[..., Any], operands: list[fx.Node]) -> None:
-    def chosen(*tensors: Tensor) -> Any:
-        return form(*tensors)
+def _laid_out_as(traced: Nested, form: Callable[..., Nested]) -> Callable[..., Nested]:
+    """Later operators, such as group norm's, were traced for these strides and are wrong on others."""
+    strides = [tensor.stride() for tensor in tensors_in(traced)]
 
-    if node.target is torch.ops.aten.convolution_backward.default:  # It gave three results, of which one was wanted.
-        for user in [user for user in node.users if user.target is operator.getitem and user.users]:
-            node.meta = user.meta
-            user.replace_all_uses_with(node)
-    node.target, node.args = chosen, tuple(operands)
+    def restrided(result: Tensor, stride: tuple[int, ...]) -> Tensor:
+        return result if result.stride() == stride else result.new_empty_strided(result.shape, stride).copy_(result)
+
+    def chosen(*tensors: Tensor) -> Nested:
+        wanted = iter(strides)
+        return map_tensors(lambda result: restrided(result, next(wanted)), form(*tensors))
+
+    return chosen
 
 
 def _fastest(operation: Operation, chooser: Chooser) -> Callable[..., Any]:
     """Tried on random values, since in a whole program rounding flips pooling choices and hides a small fault."""
     likes = [operand.meta["val"] for operand in operation.operands]
-    generator = torch.Generator(likes[0].device).manual_seed(0)
-    arguments, (plain, *_) = [_random(like, generator) for like in likes], operation.forms.values()
+    arguments, (plain, *_) = [_random(like, number) for number, like in enumerate(likes)], operation.forms.values()
 
     @functools.cache
     def exact() -> list[Tensor]:
@@ -56,7 +64,7 @@ def _fastest(operation: Operation, chooser: Chooser) -> Callable[..., Any]:
             if ours.shape != theirs.shape:
                 raise RuntimeError(f"it gives shape {list(ours.shape)}, and not {list(theirs.shape)}")
             if ours.is_floating_point():
-                error, allowed = (ours - theirs).abs().max() / theirs.abs().max(), tolerance(ours.dtype)
+                error, allowed = (ours - theirs).abs().max() / theirs.abs().max().clamp(min=1), tolerance(ours.dtype)
             else:
                 error, allowed = (ours != theirs).float().mean(), _SHARE_OF_CHOICES_FLIPPED
             if not error <= allowed:
@@ -66,7 +74,8 @@ def _fastest(operation: Operation, chooser: Chooser) -> Callable[..., Any]:
     return chooser.choose(work, operation.forms, arguments, require_right)
 
 
-def _random(like: Tensor, generator: torch.Generator) -> Tensor:
-    """In the layout of `like`, on which the times depend."""
+def _random(like: Tensor, number: int) -> Tensor:
+    """From −2 to 2, or the corners of a pool. In the layout of `like`, on which the times depend."""
     empty = torch.empty_like(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device))
-    return empty.normal_(generator=generator) if like.is_floating_point() else empty.random_(4, generator=generator)
+    values = 4 * prng.uniform(torch.full((), prng.root("operand", number), device=like.device), *like.shape)
+    return empty.copy_(values - 2 if like.is_floating_point() else values)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatshot.engine.runtime.cuda_graph import CudaGraph
+from flatshot.engine.runtime.cuda_graph import CudaGraph, has_graphs
 
 _CALLS_IN_A_GRAPH = 4
 _ROUNDS = 5
@@ -30,7 +30,7 @@ def seconds_for(function: Callable[..., Any], arguments: Sequence[Tensor]) -> fl
         for _ in range(_CALLS_IN_A_GRAPH):
             function(*arguments)
 
-    if device.type == "cuda":
+    if has_graphs(device):
         nothing = torch.zeros(1, device=device)
         run, calls = partial(CudaGraph(repeat, nothing), nothing), _CALLS_IN_A_GRAPH
     return min(times_of(run, device, _ROUNDS)) / calls

@@ -13,7 +13,7 @@ from flatshot.engine.runtime.precision import tolerance
 from flatshot.engine.tracing.fx import Program, looped
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
-_SHARE_MOVED, _ROUNDINGS_NUDGED = 0.01, 100
+_SHARE_MOVED = 0.01
 
 
 def require_same_trace(graph: fx.GraphModule, function: Program, arguments: Sequence[Tensor]) -> None:
@@ -37,17 +37,17 @@ def require_same_batched(
         raise RuntimeError("the batched program disagrees with the single one")
 
 
-def require_same_compiled(results: Sequence[Tensor], graph: fx.GraphModule, arguments: Sequence[Tensor]) -> None:
-    """The two round differently, which can flip a pooling choice. So can nudging the weights either way, and more."""
+def require_same_up_to_rounding(results: Sequence[Tensor], graph: fx.GraphModule, arguments: Sequence[Tensor]) -> None:
+    """Other kernels round differently, which can flip a pooling choice. Nudged weights show what that does."""
     weights, *others = arguments
     values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
     coarsest = max((each.dtype for each in values if each.is_floating_point()), key=lambda each: torch.finfo(each).eps)
-    nudge = min(_ROUNDINGS_NUDGED * torch.finfo(coarsest).eps, tolerance(coarsest))
+    nudge = tolerance(coarsest)
     noise = nudge * (2 * prng.uniform(torch.tensor(0, device=weights.device), *weights.shape).to(weights) - 1)
     expected, *nudged = (graph.forward(weights * (1 + sign * noise), *others) for sign in (0, 1, -1))
     for ours, theirs, *near in zip(results, expected, *nudged, strict=True):
-        if not _are_close(ours, theirs, tolerance(coarsest), slack=sum((each - theirs).norm() for each in near)):
-            raise RuntimeError("it disagrees with the trace that it was compiled from")
+        if not _are_close(ours, theirs, nudge, slack=sum((each - theirs).norm() for each in near)):
+            raise RuntimeError("it disagrees with the trace that it was made from")
 
 
 def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:

@@ -4,19 +4,17 @@ The function is traced whole, with its derivatives already taken by ordinary aut
 ever differentiated around `vmap`, which gives wrong second derivatives through PyTorch's norms.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from flatshot.core.torch_internals import compile_with_inductor, trace_on_fake_tensors
-from flatshot.engine.kernels import batching, first_block
+from flatshot.core.torch_internals import trace_on_fake_tensors
+from flatshot.engine.kernels import batching
 from flatshot.engine.tracing.rewriting import mutates, simplify
 
 Program = Callable[..., Sequence[Tensor]]
-_POOL_BACKWARD = torch.ops.aten.max_pool2d_with_indices_backward.default
 
 
 # `vmap` has no rule for the operators that functionalising leaves in place of `copy_` and `fill_`.
@@ -41,25 +39,6 @@ def batch(graph: fx.GraphModule, arguments: Sequence[Tensor], per_task: int) -> 
     """`graph` for arguments whose first `per_task` have a leading dimension of tasks."""
     dimensions = tuple(0 if index < per_task else None for index in range(len(arguments)))
     return simplify(_record(batching.vmap(graph, dimensions), arguments))
-
-
-def compile(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
-    """Fused kernels from Inductor, which keeps them on disk for later runs."""
-    graph = copy.deepcopy(graph)
-    for node in graph.graph.find_nodes(op="call_function", target=_POOL_BACKWARD):
-        _unpool_in_place_of(node)
-    graph.recompile()
-    compiled = compile_with_inductor(graph, [argument.detach().contiguous().clone() for argument in arguments])
-    return lambda *tensors: compiled(*(tensor.detach().contiguous() for tensor in tensors))
-
-
-def _unpool_in_place_of(node: Any) -> None:
-    """Inductor would add into a map of zeros with atomics."""
-    y, x, window, stride, padding, dilation, rounds_up, places = node.args
-    size = x.meta["val"].shape
-    is_tiled = (list(window), list(stride), list(padding), list(dilation)) == ([2, 2], [2, 2], [0, 0], [1, 1])
-    if is_tiled and not rounds_up and len(size) == 4:
-        node.target, node.args = first_block.unpool, (y, places, list(size[2:]))
 
 
 def looped(function: Program, per_task: int) -> Program:

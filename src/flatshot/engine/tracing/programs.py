@@ -11,7 +11,7 @@ from torch import Tensor
 from flatshot.core.torch_internals import quiet_fake_tensors
 from flatshot.engine.autotuning.chooser import Chooser, digest
 from flatshot.engine.autotuning.substitution import with_fastest_forms
-from flatshot.engine.tracing import checking, fx
+from flatshot.engine.tracing import checking, fx, inductor
 from flatshot.engine.tracing.fx import Program, looped, select
 from flatshot.engine.tracing.rewriting import lower
 
@@ -25,9 +25,13 @@ class Programs:
     """
 
     def __init__(self, compiled: bool, is_stock: bool, chooser: Chooser | None) -> None:
-        self._compiled, self._is_stock, self._chooser = compiled, is_stock, chooser
+        self._compiled, self._is_stock, self._chooser = compiled, is_stock, chooser and chooser.afresh()
         self._single: dict[Hashable, torch.fx.GraphModule | None] = {}
         self._built: dict[Hashable, Program | None] = {}
+
+    @property
+    def choices(self) -> dict[str, str]:
+        return self._chooser.made if self._chooser else {}
 
     @property
     def all_traced(self) -> bool:
@@ -65,19 +69,19 @@ class Programs:
         return looped(self._finish(name, graph, first_task), per_task)
 
     def _finish(self, name: Hashable, graph: torch.fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
-        if self._chooser is not None:
-            work = f"{getattr(name, '__name__', name)} {digest(graph.code)} of {list(arguments[0].shape)} weights"
-            graph = with_fastest_forms(graph, self._chooser)
-        traced, compiled = lower(graph), functools.cache(lambda: fx.compile(graph, arguments))
-        require_right = functools.partial(checking.require_same_compiled, graph=graph, arguments=arguments)
+        fastest = graph if self._chooser is None else with_fastest_forms(graph, self._chooser)
+        compiled = functools.cache(lambda: inductor.compile(fastest, arguments))
+        require_right = functools.partial(checking.require_same_up_to_rounding, graph=graph, arguments=arguments)
         if self._compiled:
             with _attempt("compile", name):
                 require_right(compiled()(*arguments))
                 return compiled()
         elif self._chooser is not None:
-            candidates = {"traced": traced, "compiled": lambda *tensors: compiled()(*tensors)}
+            work = f"{getattr(name, '__name__', name)} {digest(graph.code)} of {list(arguments[0].shape)} weights"
+            candidates = {"traced": lower(graph), "with chosen kernels": lower(fastest)}
+            candidates["compiled"] = lambda *tensors: compiled()(*tensors)
             return self._chooser.choose(work, candidates, arguments, require_right)
-        return traced
+        return lower(graph)
 
 
 @contextmanager

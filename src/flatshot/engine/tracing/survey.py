@@ -85,6 +85,10 @@ class Traces:
     _variants: dict[Request, Variants] = field(default_factory=dict)
     _programs: dict[Hashable, Programs] = field(default_factory=dict)
 
+    @property
+    def choices(self) -> dict[str, str]:
+        return {question: name for each in self._programs.values() for question, name in each.choices.items()}
+
     def find(self, request: Request, tape: Tape | None, like: Tensor) -> Traced | None:
         """`None` if it is not to be traced, or not yet. A stock module has no `tape`."""
         if tape is None:
