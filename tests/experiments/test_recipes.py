@@ -67,3 +67,9 @@ def test_a_setting_takes_every_parts_name(role, named, forget_parts):
 def test_a_head_with_no_inner_loop_brings_its_own_method():
     names = [resolve("digits", {"head": head}).method for head in ("ridge", "matching", "class-means")]
     assert names == ["r2d2", "matchingnet", "dgs-maml"]
+
+
+def test_a_head_with_no_inner_loop_gets_none_of_a_recipes_inner_settings():
+    for asked in ({"method": "r2d2"}, {"head": "ridge"}):
+        settings = resolve(__file__, asked | {"group": "patient"}).settings
+        assert settings["method"] == "r2d2" and not {"clip", "inner_lr"} & set(settings)

@@ -285,6 +285,70 @@ def test_a_predictor_takes_more_classes_than_were_trained(role, kind, episodes, 
     assert (learner.adapt(x, y).predict_proba(x) == chances).all() == (kind is methods.MeTAL)
 
 
+class HeadAnywhere(torch.nn.Module):
+    def __init__(self, order):
+        super().__init__()
+        torch.manual_seed(0)
+        layers = {"body": torch.nn.Linear(4, 6), "norm": torch.nn.LayerNorm(6), "out": torch.nn.Linear(6, 3)}
+        for name in order.split():
+            self.add_module(name, layers[name])
+
+    def forward(self, x):
+        return self.out(self.norm(self.body(x)).tanh())
+
+
+@pytest.mark.parametrize("rates", ["per-weight", "per-step"])
+def test_more_classes_keep_the_learned_rates_wherever_the_head_was_assigned(rates):
+    x, chances = torch.randn(5, 4), []
+    for order in ("body norm out", "body out norm", "out norm body"):
+        learner = fs.Learner(HeadAnywhere(order), fs.method("maml", rates=rates))
+        (learned,) = learner.meta_model.parts.parameters()
+        sizes = {name: each.numel() if rates == "per-weight" else 1 for name, each in learner.model.named_parameters()}
+        learned.data[...] = torch.cat(
+            [len(name) * torch.linspace(0, 0.01, size + 1)[1:] for name, size in sizes.items()]
+        )
+        chances.append(learner.adapt(x, torch.arange(5)).predict_proba(x))
+    fixed = fs.Learner(HeadAnywhere("body norm out"), "maml").adapt(x, torch.arange(5)).predict_proba(x)
+    assert abs(chances[0] - fixed).max() > 1e-3 and max(abs(each - chances[0]).max() for each in chances) < 1e-5
+
+
+def test_a_head_that_was_not_assigned_last_is_asked_for_only_by_what_was_built_on_it():
+    episodes = fs.Episodes(*[torch.randn(2, 3, 4), torch.arange(3).repeat(2, 1)] * 2)
+    assert fs.Learner(HeadAnywhere("out norm body"), "r2d2").backward(episodes).isfinite()
+    with pytest.raises(fs.FlatshotError, match="pass head='out'"):
+        fs.Learner(HeadAnywhere("out norm body"), "metal").backward(episodes)
+
+
+@pytest.mark.parametrize("head", ["linear", "class-means"])
+@pytest.mark.parametrize("fault", [None, "has a wrong second derivative", "cannot be differentiated twice"])
+def test_an_inner_loss_must_have_a_second_derivative(fault, head):
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            (x,) = ctx.saved_tensors
+            return 2 * (x.detach() if fault else x) * cotangent
+
+    class Squares(methods.InnerLoss, abstract=True):
+        def value(self, support):
+            if fault == "cannot be differentiated twice":
+                return torch.cdist(support.outputs, support.targets, p=1).mean()
+            return Square.apply(support.outputs - support.targets).mean()
+
+    episodes = fs.Episodes(*[torch.randn(2, 3, 4), torch.arange(3).repeat(2, 1)] * 2)
+    method = fs.method("maml", inner_loss=Squares(), head=head, inner_steps=1)
+    learner = fs.Learner(HeadAnywhere("body norm out"), method, engine=fs.Engine("plain"))
+    if fault is None:
+        assert learner.backward(episodes).isfinite()
+    else:
+        with pytest.raises(fs.FlatshotError, match=f"the inner loss {fault}"):
+            learner.backward(episodes)
+
+
 def test_a_part_that_is_made_for_the_trained_classes_refuses_to_train_on_more():
     y = torch.arange(5)[None]
     learner = learner_with("inner_loss", methods.MeTAL(), head="class-means")

@@ -1,9 +1,10 @@
 """Looks at a module once before it is used, and refuses it if a result would be silently wrong."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ class Trial(NamedTuple):
     loss: TaskFunction
     prediction: TaskFunction
     second_order: bool
+    inner_loss: TaskFunction | None = None
+    """The support loss, if a part of the method adds code to it that is in no layer."""
 
 
 @torch.enable_grad()
@@ -45,7 +48,7 @@ def first_pass(probe: Probe) -> Task:
 @torch.enable_grad()
 def audit(probe: Probe, trial: Trial) -> float:
     """Refuse what cannot be trained exactly. Returns the bytes of activations that a byte of input gives rise to."""
-    objective, prediction, second_order = trial
+    objective, prediction, second_order, inner_loss = trial
     filled, network = probe.task(), probe.network.but(autocast=None)
     support, query = filled.support, _take(filled.query, slice(4))
     probe, meter = replace(probe, network=network, support=support, query=query), MemoryMeter()
@@ -56,7 +59,7 @@ def audit(probe: Probe, trial: Trial) -> float:
     if not network.is_stock:
         _check_repeatable(probe, objective)
     if second_order:
-        _check_second_derivatives(probe, watch, loss)
+        _check_second_derivatives(probe, watch, loss, inner_loss)
     if network.norm != "transductive":
         _check_queries_are_independent(probe, prediction)
     input_bytes: int = sum(tensor.nbytes for tensor in tensors_in(probe.support.x))
@@ -150,36 +153,66 @@ def _snapshot(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _check_second_derivatives(probe: Probe, watch: _Watch, loss: Tensor) -> None:
+def _check_second_derivatives(probe: Probe, watch: _Watch, loss: Tensor, inner_loss: TaskFunction | None) -> None:
     """PyTorch's own operators are right or they raise. Hand-written backward passes are tested numerically."""
-    suspects = [call for call in watch.calls if call.has_custom_backward]
-    weights, failure = probe.weights, None
+    suspects, failure = [call for call in watch.calls if call.has_custom_backward], None
     try:
-        gradients = differentiate(loss, weights, create_graph=True)
-        differentiate(torch.stack([gradient.sum() for gradient in gradients]).sum(), weights)
+        _differentiate_twice(loss, probe.weights)
     except RuntimeError as error:
         suspects, failure = watch.calls, error
     for call in suspects:
-        try:
-            exact = _has_exact_second_derivative(probe, call)
-        except RuntimeError as error:
-            reason = str(error).splitlines()[0]
-            raise _refuse(
-                probe, call.layer, f"cannot be differentiated twice ({reason}); replace it {_FIRST_ORDER}"
-            ) from None
-        if not exact:
-            raise _refuse(probe, call.layer, f"has a wrong second derivative; rewrite its backward pass {_FIRST_ORDER}")
+        _require_exact(probe.network.describe(call.layer), partial(_layer_is_exact, probe, call))
+    if inner_loss is not None:
+        _require_exact("the inner loss", partial(_inner_loss_is_exact, probe, inner_loss))
     if failure is not None:
         raise failure
 
 
-def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
-    """Compare the derivative of the layer's backward pass with finite differences along a random line."""
+def _differentiate_twice(loss: Tensor, weights: Sequence[Tensor]) -> None:
+    gradients = differentiate(loss, weights, create_graph=True)
+    differentiate(torch.stack([gradient.sum() for gradient in gradients]).sum(), weights)
+
+
+def _require_exact(who: str, is_exact: Callable[[], bool]) -> None:
+    try:
+        if is_exact():
+            return
+        fault = "has a wrong second derivative; rewrite its backward pass"
+    except RuntimeError as error:
+        fault = f"cannot be differentiated twice ({str(error).splitlines()[0]}); replace it"
+    raise UnsupportedModuleError(f"{who} {fault} {_FIRST_ORDER}")
+
+
+def _layer_is_exact(probe: Probe, call: _Call) -> bool:
     network = replace(probe.network, module=call.layer, norm="transductive")
     names = {id(tensor): name for name, tensor in probe.network.tensors.items()}
     tensors = {name: probe.tensors.get(names.get(id(own), ""), own) for name, own in network.tensors.items()}
-    device = float64_device(probe.key.device)
-    tensors, given, key = map_tensors(lambda tensor: tensor.to(device), (tensors, call.inputs, probe.key))
+
+    def run(tensors: dict[str, Tensor], inputs: Nested, key: Tensor) -> Nested:
+        args, kwargs = map_tensors(torch.clone, inputs)
+        with network.using(tensors, Statistics("transductive", None), key):
+            return call.layer(*args, **kwargs)
+
+    return _has_exact_second_derivative(run, tensors, call.inputs, probe.key)
+
+
+def _inner_loss_is_exact(probe: Probe, inner_loss: TaskFunction) -> bool:
+    loss, of_model = inner_loss(task := probe.task()), set(nodes_behind(tensors_in(task.support_outputs)))
+    is_hand_written = any(isinstance(node, BackwardCFunction) for node in nodes_behind([loss], of_model))
+    _differentiate_twice(loss, probe.weights)
+
+    def run(tensors: dict[str, Tensor], data: Nested, key: Tensor) -> Tensor:
+        support, query, context = data
+        return inner_loss(Task(probe.network, tensors, support, query, context, key))
+
+    data = probe.support, probe.query, probe.context
+    return not is_hand_written or _has_exact_second_derivative(run, probe.tensors, data, probe.key)
+
+
+def _has_exact_second_derivative(run: Callable[..., Nested], tensors: Nested, given: Nested, key: Tensor) -> bool:
+    """Compare the derivative of `run`'s backward pass with finite differences along a random line."""
+    device = float64_device(key.device)
+    tensors, given, key = map_tensors(lambda tensor: tensor.to(device), (tensors, given, key))
 
     def slope_at(distance: Tensor) -> Tensor:
         generator = torch.Generator().manual_seed(0)
@@ -196,9 +229,7 @@ def _has_exact_second_derivative(probe: Probe, call: _Call) -> bool:
             return sum(((value * noise(value) * (1 + distance)).sum() for value in values), 0 * distance)
 
         moved, inputs = map_tensors(move, (tensors, given))
-        args, kwargs = map_tensors(torch.clone, inputs)
-        with network.using(moved, Statistics("transductive", None), key):
-            outputs = call.layer(*args, **kwargs)
+        outputs = run(moved, inputs, key)
         variables = [tensor for tensor in tensors_in((moved, inputs)) if tensor.requires_grad]
         scalar = project([output for output in tensors_in(outputs) if output.requires_grad])
         return project(differentiate(scalar, variables, create_graph=True) if variables else [])

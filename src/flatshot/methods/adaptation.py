@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flatshot.core import prng
 from flatshot.core.errors import FlatshotError
-from flatshot.engine import Batch, TaskFunction, Weights
+from flatshot.engine import Batch, Layout, TaskFunction, Weights
 from flatshot.methods.bilevel import Bilevel, biases
 from flatshot.methods.directions import inverse_norm
 from flatshot.methods.meta_model import MetaModel
@@ -63,11 +63,21 @@ class Adaptation:
         self._rates = meta_model.lend("rates", method.rates, tensors, len(batch))
         self.solver = meta_model.lend("solver", method.solver, tensors, len(batch))
         self._has_directed = self._has_descended = False
-        self._unstarted = Weights(self._padded(start.expand(len(batch), -1)), self._shared)
+        padded = self._padded(start.expand(len(batch), -1))
+        self._unstarted = Weights(self._in_order(padded), self._shared)
+        self.started_head = in_models_names(sections.made).names[-2:] if method.starts_head else ()
         self.start = self._unstarted.adapted
         if method.starts_head:
             head = batch.value(HeadStart(method.head, problem.ways), self._unstarted, _START_DRAW)
-            self.start = torch.cat([self.start[:, : -head.shape[1]], head], dim=1)
+            self.start = self._in_order(torch.cat([padded[:, : -head.shape[1]], head], dim=1))
+
+    def _in_order(self, rows: Tensor) -> Tensor:
+        """From rows that end in what each task starts afresh."""
+        sections, adapted = self._problem.sections, self._adapted
+        if (names := sections.start.names + sections.made.names) == adapted.names:
+            return rows
+        given = Layout(names, tuple(adapted.shapes[adapted.names.index(name)] for name in names))
+        return adapted.flatten(given.unflatten(rows), len(rows))
 
     def _padded(self, start: Tensor) -> Tensor:
         """With zeros for what each task starts afresh."""

@@ -10,6 +10,7 @@ from flatshot.core.errors import FlatshotError
 from flatshot.engine import Layout, Partition, Trial
 from flatshot.methods.directions import names_a_bias
 from flatshot.methods.heads import Prototypes
+from flatshot.methods.inner_losses import TaskLoss
 from flatshot.methods.meta_model import HEAD_ADVICE, MetaModel
 from flatshot.methods.method import Method
 from flatshot.methods.objectives import Prediction, QueryLoss, SupportLoss
@@ -78,10 +79,11 @@ class Bilevel:
     def trial(self, *, differentiated: bool) -> Trial:
         """What needs no adaptation first, and so what the engine can try the model on."""
         method, second_order = self.method, differentiated and self.method.is_second_order
+        inner_loss = None if method.inner_loss == TaskLoss() else self.support_loss()
         if not method.needs_classes:
-            return Trial(self.support_loss(), self.prediction, second_order)
+            return Trial(self.support_loss(), self.prediction, second_order, inner_loss)
         prediction = self.prediction if method.is_metric else Prediction(Prototypes(), self.ways)
-        return Trial(QueryLoss(prediction), prediction, second_order)
+        return Trial(QueryLoss(prediction), prediction, second_order, inner_loss)
 
 
 @functools.cache

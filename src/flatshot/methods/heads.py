@@ -49,6 +49,8 @@ class Head(Part):
     """Whether it is made from each support set's classes."""
     favours_large_classes: ClassVar[bool] = False
     """Set it, and a predictor repeats the examples of the smaller classes until all are of one size."""
+    keeps_its_place: ClassVar[bool] = False
+    """Whether a head that starts afresh stays where it is among the adapted weights, rather than going last."""
 
     def scores(self, queries: Tensor, support: Support) -> Tensor:
         """`[queries, ways]`: logits, each row from its own query alone.

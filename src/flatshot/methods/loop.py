@@ -18,6 +18,8 @@ class InnerLoop(Protocol):
     """`[tasks, P]`: the weights that adaptation starts from."""
     steps: int
     """How many steps to take. At test time it may be more than were trained."""
+    started_head: tuple[str, ...]
+    """The names of the head's weight and bias if they come from the support set, and so have a row for each class."""
 
     @property
     def inner_lr(self) -> float | Tensor:

@@ -116,7 +116,7 @@ class MetaModel(nn.Module):
         return self.names_in(*filter(is_norm, self.model.modules()))
 
     def adapted_names(self, method: Method) -> list[str]:
-        """What the inner loop changes: first what starts from θ, and then `task_made_names`."""
+        """What the inner loop changes. `task_made_names` come last, unless the head `keeps_its_place`."""
         if method.is_metric:
             return []
         parameters = _Parameters(self)
@@ -129,7 +129,8 @@ class MetaModel(nn.Module):
         if method.co_mode.adapts:
             names += self.names_in(self.co_learner)
         made = self.task_made_names(method)
-        names = [name for name in names if name not in made] + made
+        names = [name for name in names if method.head.keeps_its_place or name not in made]
+        names += [name for name in made if name not in names]
         if not names:
             raise FlatshotError(f"{method.name} adapts the {method.adapts.kind}, which has no trainable parameter here")
         return names
@@ -161,7 +162,7 @@ class MetaModel(nn.Module):
                 f"the model's trainable norms have changed, and {method.name} keeps values for each of the earlier "
                 "ones; make a new Learner"
             )
-        groups = adapted[: len(adapted) - len(made)], shared, of_steps, in_loop, adapted
+        groups = [name for name in adapted if name not in made], shared, of_steps, in_loop, adapted, made
         return Sections(*(Layout.of(tensors, names) for names in groups))
 
     def setup_for(self, role: str, method: Method, sections: Sections | None = None, ways: int = 0) -> Setup:

@@ -84,6 +84,11 @@ def shapes_for(part: Part, setup: Setup) -> dict[str, torch.Size]:
         return PartTensors(part, setup).shapes
 
 
+def depends_on_head(part: Part, setup: Setup) -> bool:
+    """Whether it keeps values for each of the head's inputs or outputs."""
+    return shapes_for(part, replace(setup, head=(2, 2))) != shapes_for(part, replace(setup, head=(3, 3)))
+
+
 def depends_on_weights(part: Part, setup: Setup) -> bool:
     """Whether it keeps values for each of the adapted tensors or weights."""
     more = replace(setup, weights=setup.weights + Layout(("another",), ((2,),)))

@@ -6,8 +6,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from flatshot.engine import Layout
 from flatshot.methods.loop import InnerLoop
 from flatshot.methods.parts import Part, Setup
+from flatshot.methods.sections import with_outputs
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,19 @@ class PerWeight(Rates, name="per-weight"):
     def descend(self, loop: InnerLoop, weights: Tensor, direction: Tensor, step: int) -> Tensor:
         rates = self.learned
         if rates.shape[-1] != weights.shape[1]:
-            *_, head_weight, _ = loop.named(weights).values()
-            rates = _for_ways(rates, weights.shape[1], *head_weight.shape[1:])
+            rates = _for_ways(rates, Layout.of(one := loop.named(weights[0]), one), loop.started_head)
         return weights.addcmul(rates, direction, value=-1)
 
 
-def _for_ways(rates: Tensor, size: int, ways: int, features: int) -> Tensor:
-    """The head's weight and bias come last."""
-    body = size - ways * (features + 1)
-    trained = (rates.shape[-1] - body) // (features + 1)
-    kept, weight, bias = rates.split([body, trained * features, trained], -1)
-    means = weight.unflatten(-1, (trained, features)).mean(-2), bias.mean(-1, keepdim=True)
-    return torch.cat([kept, *(mean.tile(ways) for mean in means)], -1)
+def _for_ways(rates: Tensor, layout: Layout, head: tuple[str, ...]) -> Tensor:
+    """In `layout`, whose `head` has another number of outputs."""
+    ways, features = layout.shapes[layout.names.index(head[0])]
+    trained, leading = ways + (rates.shape[-1] - layout.size) // (features + 1), rates.shape[:-1]
+    tensors = with_outputs(layout, head, trained).unflatten(rates)
+    means = {
+        name: tensors[name].mean(len(leading), keepdim=True).repeat_interleave(ways, len(leading)) for name in head
+    }
+    return layout.flatten(tensors | means, *leading)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Where each meta-learned tensor lies in θ."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from flatshot.engine import Layout
@@ -16,7 +17,9 @@ class Sections(NamedTuple):
     in_loop: Layout
     """What the solver, the rates and the inner direction learn."""
     adapted: Layout
-    """`start`, and then what each task starts afresh."""
+    """`start`, and what each task starts afresh. That comes last, unless the head keeps its trained place."""
+    made: Layout
+    """What each task starts afresh. The head's weight and bias come last."""
 
     @property
     def movable(self) -> Layout:
@@ -28,11 +31,14 @@ class Sections(NamedTuple):
         return self.movable + self.in_loop
 
     def adapted_for(self, ways: int) -> Layout:
-        """With the head, whose weight and bias come last, resized to `ways` unless that is 0."""
-        if not ways:
-            return self.adapted
-        *body, (_, features), _ = self.adapted.shapes
-        return Layout(self.adapted.names, (*body, (ways, features), (ways,)))
+        """With the head resized to `ways`, unless that is 0."""
+        return with_outputs(self.adapted, self.made.names[-2:], ways) if ways else self.adapted
+
+
+def with_outputs(layout: Layout, head: Collection[str], outputs: int) -> Layout:
+    """With another number of rows in the tensors that `head` names."""
+    pieces = zip(layout.names, layout.shapes, strict=True)
+    return Layout(layout.names, tuple((outputs, *shape[1:]) if name in head else shape for name, shape in pieces))
 
 
 def in_models_names(layout: Layout) -> Layout:

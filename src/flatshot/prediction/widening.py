@@ -1,5 +1,6 @@
 """Adapting to more classes than a model's own head has outputs."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from flatshot.core.episodes import Episodes
-from flatshot.core.errors import FlatshotError
+from flatshot.core.errors import FlatshotError, FlatshotWarning
 from flatshot.methods import ClassMeans, LinearStart, Method, Prototypes, Support
 from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.bilevel import Bilevel
@@ -30,6 +31,7 @@ class _Widened(LinearStart, abstract=True):
     weight: Tensor
     bias: Tensor
     takes_padding: ClassVar[bool] = True
+    keeps_its_place: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         """It is never saved, so its settings may be tensors."""
@@ -68,6 +70,11 @@ def widened(own: Adaptable, ways: int) -> Adaptable:
             if not Bilevel(kept, meta_model.sections(kept), ways).suits_ways(meta_model, role):
                 continue
         changed = kept
+    if lost := [part.kind for role in roles if (part := method.parts[role]).learns and changed.parts[role] is not part]:
+        message = (
+            f"{' and '.join(lost)} learned values for the trained head alone, so {ways} classes adapt without them"
+        )
+        warnings.warn(message, FlatshotWarning, stacklevel=2)
     return replace(own, method=changed)
 
 

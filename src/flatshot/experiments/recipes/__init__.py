@@ -18,7 +18,7 @@ from flatshot.datasets.sources import kind_of
 from flatshot.experiments.config import METHOD, Config, Settings, only, without
 from flatshot.experiments.settings import checked
 from flatshot.experiments.setup import Source, make_method, origin_of, taken_by
-from flatshot.methods import METHODS, Head, Method, Plain
+from flatshot.methods import METHODS, Fixed, Head, Method, Plain
 
 _GENERAL = {"method": "dgs-maml", "norm": "support", "seed": 0, "episodes": 600, "validation_episodes": 200}
 
@@ -46,7 +46,7 @@ def recipe(file: str, data_set: str, asked: Settings) -> Settings:
         preset = METHODS[name]
         general, own = without(general, *preset.own_settings), under(name)
         if preset.method.is_metric:
-            general = without(general, "inner_lr")
+            general = without(general, "inner_lr", "clip")
 
     # An outer learning rate suits one optimiser: the general one Adam, and a method's own that of its usual solver.
     optimizer = make_method(wanted := only(asked, METHOD) | {"method": chosen}).solver.outer_optimizer
@@ -63,8 +63,9 @@ def recipe(file: str, data_set: str, asked: Settings) -> Settings:
 
 
 def _default_method(usual: str, head: str | None) -> str:
-    """An inner direction means nothing under a head with no inner loop. That head's own method serves, or ProtoNet."""
-    if head not in Head.kinds or not Head.kinds[head].is_metric or METHODS[usual].method.inner == Plain():
+    """An inner loop's parts mean nothing under a head that has none. That head's own method serves, or ProtoNet."""
+    is_bare = (METHODS[usual].method.inner, METHODS[usual].method.rates) == (Plain(), Fixed())
+    if head not in Head.kinds or not Head.kinds[head].is_metric or is_bare:
         return usual
     bare = {name: each.method for name, each in METHODS.items() if each.own_settings == {"head", "inner_steps"}}
     return next((name for name, method in bare.items() if method.head.kind == head), "protonet")

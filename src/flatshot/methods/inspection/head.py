@@ -10,6 +10,7 @@ from flatshot.core.errors import FlatshotError
 from flatshot.engine.network import Probe
 from flatshot.methods.meta_model import HEAD_ADVICE, MetaModel
 from flatshot.methods.method import Method
+from flatshot.methods.part_tensors import depends_on_head, depends_on_weights
 
 
 class _Last(NamedTuple):
@@ -27,7 +28,10 @@ def confirm_head(meta_model: MetaModel, method: Method, probe: Probe, ways: int)
     """A method that reads or remakes the head's input needs class scores of it. The others need only a last layer."""
     last, guess = _find_last(meta_model, probe), meta_model.head_name
     is_needed = meta_model.uses_head and not method.is_metric
-    is_built_on = meta_model.co_reads == guess is not None or (meta_model.uses_head and len(meta_model.parts) > 0)
+    setups = {method.parts[role]: meta_model.setup_for(role, method) for role in meta_model.parts}
+    is_built_on = meta_model.co_reads == guess is not None or any(
+        depends_on_head(*each) or (meta_model.uses_head and depends_on_weights(*each)) for each in setups.items()
+    )
     fits = last and (last.gives_scores if ways else last.keeps_size or is_needed or is_built_on)
     found = last.name if last and fits else None
     if found is None and is_needed:
