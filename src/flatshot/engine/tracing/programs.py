@@ -11,6 +11,7 @@ from torch import Tensor
 from flatshot.core.torch_internals import quiet_fake_tensors
 from flatshot.engine.autotuning.chooser import Chooser, digest
 from flatshot.engine.autotuning.substitution import with_fastest_forms
+from flatshot.engine.kernels import first_block
 from flatshot.engine.tracing import checking, fx, inductor
 from flatshot.engine.tracing.fx import Program, looped, select
 from flatshot.engine.tracing.rewriting import lower
@@ -41,7 +42,8 @@ class Programs:
     def is_capturable(self) -> bool:
         """Custom operators, such as the GCN's, may read values on the host, which a CUDA graph cannot replay."""
         nodes = (node for module in self._single.values() if module for node in module.graph.nodes)
-        return all(getattr(node.target, "namespace", "aten") in ("aten", "prims", "flatshot") for node in nodes)
+        others = {node.target for node in nodes if getattr(node.target, "namespace", "aten") not in ("aten", "prims")}
+        return others <= set(first_block.OPERATORS.values())
 
     def find(self, name: Hashable, function: Program, arguments: Sequence[Tensor], per_task: int) -> Program | None:
         """The program for as many tasks as `arguments` holds, or `None` if `function` cannot be traced."""
