@@ -32,8 +32,8 @@ class Block(NamedTuple):
 
     @property
     def runnable_commands(self):
-        """The rest need mini-ImageNet, which is too large for a test."""
-        return [each for each in self.commands if "mini-imagenet" not in each and each[:2] != ["reproduce", "all"]]
+        """The rest are slow, and have tests of their own or need mini-ImageNet."""
+        return [each for each in self.commands if not {"mini-imagenet", "doctor", "--budget", "all"} & set(each)]
 
     @property
     def is_program(self):

@@ -199,7 +199,7 @@ def test_one_tensor_as_both_support_and_query_does_not_stick():
 def test_ever_new_shapes_stop_being_traced(monkeypatch):
     traces = []
     monkeypatch.setattr("flatshot.engine.tracing.fx.trace", lambda *arguments: traces.append(arguments))
-    learner = fs.Learner(around(Apply(lambda x: x)), "maml")
+    learner = fs.Learner(around(Apply(torch.sinc)), "maml")  # Unlike any other test's, which would share these traces.
     for queries in range(1, 20):
         learner(episodes_of(vectors, tasks=1, queries=queries))
     assert len(traces) == 6 * 2
