@@ -51,7 +51,7 @@ class Engine:
     same episodes, computes its share of the tasks, and gets the whole answer.
 
     To `autotune` is to check and time the forms of each convolution, and the compiled trace, and take the fastest. By
-    default a GPU does so where there is enough work to repay that minute. `choices` are those of an earlier run, to
+    default a GPU does so where there is enough work to repay it. `choices` are those of an earlier run, to
     be taken again without timing.
     """
 

@@ -9,7 +9,7 @@ import torch
 
 from flatshot.engine.autotuning.chooser import Chooser
 
-# Autotuning takes about a minute, and saves about that much on an H100 over this many bytes of activations.
+# Of activations: some thousands of steps on Conv-4, which should repay a minute or two. Not measured on a GPU.
 _BYTES_THAT_PAY = 2 * 10**12
 # Below this a step's time goes to launching kernels, and does not shrink with their size.
 _LEAST_BYTES_OF_A_STEP = 10**8
