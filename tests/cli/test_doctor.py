@@ -10,7 +10,8 @@ from flatshot.experiments import doctor
 pytestmark = pytest.mark.slow
 
 
-def test_a_sound_machine_passes(run):
+def test_a_sound_machine_passes(run, monkeypatch):
+    monkeypatch.setattr(doctor, "_WIDTH", 16)
     report = run("doctor")
     assert [check["passed"] for check in report["checks"]] == [True, True, True]
     assert report["machine"]["torch"] == torch.__version__

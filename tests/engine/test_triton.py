@@ -27,7 +27,7 @@ def test_every_kernel_gives_pytorchs_answer_alone_and_in_a_meta_gradient(tmp_pat
     assert found["dropped"] == {}
     assert len(found["alone"]) == 3 + 3 + 2 + 4 + 4  # A strided convolution's input gradient stays PyTorch's.
     operators = [form for question, form in found["in_a_model"].items() if "float32" in question]
-    assert len(operators) > 7 and all(form.startswith("Triton") for form in [*found["alone"].values(), *operators])
+    assert len(operators) == 7 and all(form.startswith("Triton") for form in [*found["alone"].values(), *operators])
     assert found["error"] < 1e-3
 
 

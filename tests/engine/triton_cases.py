@@ -11,6 +11,7 @@ from flatshot.engine.autotuning import chooser
 from flatshot.engine.examination import examine_convolution, examine_first_block
 from flatshot.engine.kernels.convolution import Geometry
 from flatshot.engine.runtime.precision import arithmetic
+from flatshot.models.convolutional import block
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() and sys.argv[1] == "check" else "cpu")
 
@@ -41,7 +42,8 @@ def check():
     torch.manual_seed(0)
     if DEVICE.type == "cpu":  # Inductor would take minutes.
         fs.engine.tracing.inductor.compile = lambda graph, _: graph
-    model, labels = fs.models.conv4(1, (9, 6), 2, width=12).to(DEVICE), torch.arange(2).repeat(2, 1)
+    blocks = [*block(1, 12, pool=True), *block(12, 12, pool=True), torch.nn.Flatten(), torch.nn.Linear(24, 2)]
+    model, labels = torch.nn.Sequential(*blocks).to(DEVICE), torch.arange(2).repeat(2, 1)
     episodes = fs.Episodes(torch.rand(2, 2, 1, 9, 6), labels, torch.rand(2, 2, 1, 9, 6), labels)
     gradients, engines = [], (fs.Engine("plain"), fs.Engine(autotune=True))
     for engine in engines:

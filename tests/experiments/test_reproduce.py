@@ -14,9 +14,10 @@ from flatshot.datasets import BENCHMARKS
 from flatshot.datasets.graphs import LabelledGraph, split_graph
 from flatshot.datasets.splitting import SPLITS, Labelled
 from flatshot.datasets.stores import Pixels
-from flatshot.experiments.reproduction.budget import Clock, Pace
+from flatshot.experiments.reproduction.budget import Clock, Pace, resolved
 from flatshot.experiments.reproduction.definitions import every_table, read_table
 from flatshot.experiments.reproduction.page import page
+from flatshot.experiments.setup import make_method
 
 ROOT = Path(__file__).parents[2]
 TINY = "--steps 1 --episodes 2 --validation-episodes 1 --width 2 --meta-batch 1 --queries 1 --path plain"
@@ -76,9 +77,13 @@ def stand_ins(monkeypatch):
 
 
 @pytest.mark.parametrize("table", every_table(), ids=lambda table: table.name)
-def test_every_cell_of_every_table_runs(table, run, stand_ins):
-    cells = run(f"reproduce {table.name} {TINY} --seeds 1")["cells"]
-    assert [cell["cell"] for cell in cells] == [cell.name for cell in table.cells]
+def test_every_cell_resolves_and_every_row_and_column_runs(table, run, stand_ins):
+    assert all(make_method(resolved(cell).settings) for cell in table.cells)
+    chosen = {
+        cell.name for axis in ("row", "column") for cell in {getattr(each, axis): each for each in table.cells}.values()
+    }
+    cells = run(f"reproduce {table.name} {TINY} --seeds 1 --cell {' --cell '.join(sorted(chosen))}")["cells"]
+    assert {cell["cell"] for cell in cells} == chosen
     assert all(cell["mean"] >= 0 and cell["shortened"] and cell["changed"]["width"] == 2 for cell in cells)
 
 

@@ -121,8 +121,9 @@ def test_the_other_methods_on_the_plain_path(module, subtests):
             check(case, module, path="plain")
 
 
-@pytest.mark.parametrize("case", OTHERS)
+@pytest.mark.parametrize("case", [case for case in OTHERS if f"{case} +dgs +cml" not in CASES])
 def test_the_other_methods_on_the_default_path(case):
+    """Tracing is slow, so a method that is here with gradient matching and a co-learner is not also here without."""
     check(case, "conv-blocks")
 
 
