@@ -1,6 +1,7 @@
 """Checks a program against the one that it was made from, before it is trusted."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -37,17 +38,27 @@ def require_same_batched(
         raise RuntimeError("the batched program disagrees with the single one")
 
 
-def require_same_up_to_rounding(results: Sequence[Tensor], graph: fx.GraphModule, arguments: Sequence[Tensor]) -> None:
-    """Other kernels round differently, which can flip a pooling choice. Nudged weights show what that does."""
+def check_up_to_rounding(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+    """A function that raises unless it is given the results of `graph`, which runs only for the first call.
+
+    Other kernels round differently, which can flip a pooling choice. Nudged weights show what that does.
+    """
     weights, *others = arguments
-    values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
-    coarsest = max((each.dtype for each in values if each.is_floating_point()), key=lambda each: torch.finfo(each).eps)
-    nudge = tolerance(coarsest)
-    noise = nudge * (2 * prng.uniform(torch.tensor(0, device=weights.device), *weights.shape).to(weights) - 1)
-    expected, *nudged = (graph.forward(weights * (1 + sign * noise), *others) for sign in (0, 1, -1))
-    for ours, theirs, *near in zip(results, expected, *nudged, strict=True):
-        if not _are_close(ours, theirs, nudge, slack=sum((each - theirs).norm() for each in near)):
+
+    @functools.cache
+    def allowances() -> list[tuple[Tensor, float, Tensor | float]]:
+        values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
+        dtypes = {each.dtype for each in values if each.is_floating_point()}
+        nudge = tolerance(max(dtypes, key=lambda each: torch.finfo(each).eps))
+        noise = nudge * (2 * prng.uniform(torch.tensor(0, device=weights.device), *weights.shape).to(weights) - 1)
+        runs = zip(*(graph.forward(weights * (1 + sign * noise), *others) for sign in (0, 1, -1)), strict=True)
+        return [(theirs, nudge, sum((each - theirs).norm() for each in near)) for theirs, *near in runs]
+
+    def require_right(results: Sequence[Tensor]) -> None:
+        if not all(_are_close(ours, *allowed) for ours, allowed in zip(results, allowances(), strict=True)):
             raise RuntimeError("it disagrees with the trace that it was made from")
+
+    return require_right
 
 
 def _agree(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:

@@ -73,7 +73,7 @@ class Programs:
     def _finish(self, name: Hashable, graph: torch.fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
         fastest = graph if self._chooser is None else with_fastest_forms(graph, self._chooser)
         compiled = functools.cache(lambda: inductor.compile(fastest, arguments))
-        require_right = functools.partial(checking.require_same_up_to_rounding, graph=graph, arguments=arguments)
+        require_right = checking.check_up_to_rounding(graph, arguments)
         if self._compiled:
             with _attempt("compile", name):
                 require_right(compiled()(*arguments))
