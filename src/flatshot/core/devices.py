@@ -1,5 +1,7 @@
 """What differs between devices: how values reach them, and whether they have float64."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,15 @@ def float64_device(device: torch.device) -> torch.device:
 def as_float64(tensor: Tensor) -> Tensor:
     """On its `float64_device`."""
     return tensor.to(float64_device(tensor.device)).double()
+
+
+def in_float64(argument: Any) -> Any:
+    """What stands in for any argument of an operator, when the operator is to be run in float64."""
+    if isinstance(argument, Tensor):
+        return as_float64(argument) if argument.is_floating_point() else argument.to(float64_device(argument.device))
+    if isinstance(argument, torch.device):
+        return float64_device(argument)
+    return torch.float64 if isinstance(argument, torch.dtype) and argument.is_floating_point else argument
 
 
 def send(small: Tensor, device: torch.device) -> Tensor:

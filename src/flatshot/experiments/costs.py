@@ -9,6 +9,7 @@ from itertools import pairwise
 
 from flatshot.core.episodes import tensors_in
 from flatshot.core.errors import DivergedError
+from flatshot.engine.runtime.timing import times_of
 from flatshot.experiments.experiment import Experiment
 
 _SECONDS_OF_TIMING = 0.5
@@ -25,7 +26,7 @@ def take_step(experiment: Experiment) -> None:
 def of_a_step(experiment: Experiment) -> float:
     """With the drawing of its episodes."""
     experiment = replace(experiment, training=experiment.training.to(experiment.learner.device))
-    return _median(lambda: take_step(experiment))
+    return _median(lambda: take_step(experiment), experiment)
 
 
 def of_an_episode(experiment: Experiment) -> float:
@@ -36,7 +37,7 @@ def of_an_episode(experiment: Experiment) -> float:
     size = sum(tensor.nbytes for tensor in tensors_in((one.support, one.query, one.context)))
     room = _CPU_BYTES if tasks.device.type == "cpu" else _GPU_BYTES
     count = max(2, min(experiment.config.validation_episodes, room // size))
-    return _median(lambda: learner.evaluate(tasks, count)) / count
+    return _median(lambda: learner.evaluate(tasks, count), experiment) / count
 
 
 def of_a_pretraining_step(experiment: Experiment) -> float:
@@ -46,11 +47,5 @@ def of_a_pretraining_step(experiment: Experiment) -> float:
     return statistics.median(later - earlier for earlier, later in pairwise(moments))
 
 
-def _median(work: Callable[[], object]) -> float:
-    work()  # This one traces.
-    times: list[float] = []
-    while not times or sum(times) < _SECONDS_OF_TIMING:
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+def _median(work: Callable[[], object], experiment: Experiment) -> float:
+    return statistics.median(times_of(work, experiment.learner.device, seconds=_SECONDS_OF_TIMING))

@@ -46,13 +46,26 @@ class Chooser:
         self, work: str, candidates: Candidates, arguments: Sequence[Tensor], require_right: Callable[[Any], None]
     ) -> Callable[..., Any]:
         """`work` says what the candidates compute. `require_right` raises if given wrong results for `arguments`."""
-        question, (plain, *others) = f"{name_of(arguments[0].device)}, {self.precision}: {work}", candidates
+        device = arguments[0].device
+        if (known := self.recall(work, candidates, device)) is not None:
+            return known
+        question = self._question(work, device)
+        name = self._settle(question, work, candidates, arguments, require_right)
+        self.made[question] = self.settled[question] = name
+        return candidates[name]
+
+    def recall(self, work: str, candidates: Candidates, device: torch.device) -> Callable[..., Any] | None:
+        """What `choose` would give, if that needs no trial."""
+        plain, *others = candidates.values()
         if not others:
-            return candidates[plain]
-        if question not in self.settled:
-            self.settled[question] = self._settle(question, work, candidates, arguments, require_right)
+            return plain
+        if (question := self._question(work, device)) not in self.settled:
+            return None
         self.made[question] = name = self.settled[question]
         return candidates[name]
+
+    def _question(self, work: str, device: torch.device) -> str:
+        return f"{name_of(device)}, {self.precision}: {work}"
 
     def _settle(
         self,

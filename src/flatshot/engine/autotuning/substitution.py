@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from flatshot.core import prng
-from flatshot.core.devices import float64_device
+from flatshot.core.devices import in_float64
 from flatshot.core.episodes import Nested, map_tensors, tensors_in
 from flatshot.engine.autotuning.candidates import Operation, operation_at
 from flatshot.engine.autotuning.chooser import Chooser
@@ -49,14 +49,19 @@ def _laid_out_as(traced: Nested, form: Callable[..., Nested]) -> Callable[..., N
 
 
 def _fastest(operation: Operation, chooser: Chooser) -> Callable[..., Any]:
-    """Tried on random values, since in a whole program rounding flips pooling choices and hides a small fault."""
+    like = operation.operands[0].meta["val"]
+    work = f"{operation.description}, {str(like.dtype).removeprefix('torch.')}"
+    return chooser.recall(work, operation.forms, like.device) or _tried(work, operation, chooser)
+
+
+def _tried(work: str, operation: Operation, chooser: Chooser) -> Callable[..., Any]:
+    """On random values, since in a whole program rounding flips pooling choices and hides a small fault."""
     likes = [operand.meta["val"] for operand in operation.operands]
     arguments, (plain, *_) = [_random(like, number) for number, like in enumerate(likes)], operation.forms.values()
 
     @functools.cache
     def exact() -> list[Tensor]:
-        moved = [each.to(float64_device(each.device)) for each in arguments]
-        return tensors_in(plain(*(each.double() if each.is_floating_point() else each for each in moved)))
+        return tensors_in(plain(*map(in_float64, arguments)))
 
     def require_right(results: Any) -> None:
         for ours, theirs in zip(tensors_in(results), exact(), strict=True):
@@ -70,7 +75,6 @@ def _fastest(operation: Operation, chooser: Chooser) -> Callable[..., Any]:
             if not error <= allowed:
                 raise RuntimeError(f"it is off by {error:.2g}, where {allowed:.2g} is allowed")
 
-    work = f"{operation.description}, {str(likes[0].dtype).removeprefix('torch.')}"
     return chooser.choose(work, operation.forms, arguments, require_right)
 
 

@@ -42,7 +42,7 @@ def convolve_chosen(x: Tensor, w: Tensor, choices: Tensor, padding: Sizes, group
 
 def correlate_chosen(x: Tensor, y: Tensor, choices: Tensor, window: Sizes, padding: Sizes, groups: int) -> Tensor:
     """The gradient of ⟨convolve_chosen(x, w, choices), y⟩ in w."""
-    geometry = _geometry(x, (y.shape[1], x.shape[1] // groups, *window), padding, groups)
+    geometry = geometry_of(x, (y.shape[1], x.shape[1] // groups, *window), padding, groups)
     corners = torch.arange(4, device=y.device).view(2, 1, 2, 1)
     full = torch.where(_by_corner(choices) == corners, _by_corner(y), 0)
     return derivative(geometry, WEIGHT, channels_last(x), None, _as_map(full, geometry.output_size))
@@ -67,10 +67,10 @@ def _as_map(corners: Tensor, size: Sizes) -> Tensor:
 
 
 def _convolve(x: Tensor, w: Tensor, padding: Sizes, groups: int) -> Tensor:
-    return derivative(_geometry(x, w.shape, padding, groups), OUTPUT, channels_last(x), channels_last(w), None)
+    return derivative(geometry_of(x, w.shape, padding, groups), OUTPUT, channels_last(x), channels_last(w), None)
 
 
-def _geometry(x: Tensor, weight_shape: Sizes, padding: Sizes, groups: int) -> Geometry:
+def geometry_of(x: Tensor, weight_shape: Sizes, padding: Sizes, groups: int) -> Geometry:
     return Geometry(tuple(x.shape), tuple(weight_shape), [1, 1], list(padding), [1, 1], groups)
 
 

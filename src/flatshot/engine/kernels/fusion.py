@@ -91,8 +91,7 @@ def _halves(pool: nn.MaxPool2d) -> bool:
 def _moments_from_patches(conv: nn.Conv2d, statistics: Statistics, folded: bool, x: Tensor) -> Moments:
     """A convolution is linear in its input patches: their mean μ and covariance Σ give its own, wᵀμ and wᵀΣw."""
     window, padding = list(conv.kernel_size), list(map(int, conv.padding))
-    sides = zip(x.shape[2:], window, padding, strict=True)
-    pixels = math.prod(size + 2 * pad - extent + 1 for size, extent, pad in sides)
+    pixels = math.prod(first_block.geometry_of(x, conv.weight.shape, padding, 1).output_size)
     patch_products = first_block.OPERATORS[first_block.patch_products] if folded else first_block.patch_products
     with torch.autocast(x.device.type, enabled=False):
         x = x.to(conv.weight.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flatshot.engine.kernels import triton_kernels
 from flatshot.engine.kernels.convolution import Geometry
+from flatshot.engine.kernels.first_block import geometry_of
 from flatshot.engine.kernels.triton_kernels import Shape
 from flatshot.engine.runtime.precision import rounds_to_tf32
 
@@ -47,7 +48,7 @@ def weight_gradient(tile: Tile, geometry: Geometry, x: Tensor, y: Tensor) -> Ten
 
 
 def convolve_and_pool(tile: Tile, x: Tensor, w: Tensor, padding: Sizes, groups: int) -> tuple[Tensor, Tensor]:
-    pooled_size = [size // 2 for size in _output_size(x, w.shape[2:], padding)]
+    pooled_size = [size // 2 for size in geometry_of(x, w.shape, padding, groups).output_size]
     pooled, choices = _convolve(x, _last(w), None, _shape(x, w.shape, pooled_size, 2, groups), [*padding, 1], 2, tile)
     return _first(pooled), _first(choices)
 
@@ -68,7 +69,8 @@ def patch_products(
     tile: Tile, x: Tensor, centres: Tensor, window: Sizes, padding: Sizes, groups: int
 ) -> tuple[Tensor, Tensor]:
     channels, places = x.shape[1] // groups, math.prod(window)
-    shape = _shape(x, (groups, channels, *window), _output_size(x, window, padding), 1, groups)
+    geometry = geometry_of(x, (groups, channels, *window), padding, groups)
+    shape = _shape(x, geometry.weight_shape, geometry.output_size, 1, groups)
     products, size = _multiply_patches(x, centres, shape, padding, tile).sum(1), places * channels
 
     def channels_first(terms: Tensor, dimension: int) -> Tensor:
@@ -85,10 +87,6 @@ def _last(maps: Tensor) -> Tensor:
 
 def _first(maps: Tensor) -> Tensor:
     return maps.permute(0, 3, 1, 2)
-
-
-def _output_size(x: Tensor, window: Sizes, padding: Sizes) -> list[int]:
-    return [size + 2 * own - extent + 1 for size, own, extent in zip(x.shape[2:], padding, window, strict=True)]
 
 
 def _shape(x: Tensor, weight_shape: Sizes, output_size: Sizes, stride: int, groups: int) -> Shape:

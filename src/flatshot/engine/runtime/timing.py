@@ -1,6 +1,5 @@
 """Times a function as training will run it."""
 
-import itertools
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,7 +18,7 @@ def name_of(device: torch.device) -> str:
     """What times depend on."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{torch.backends.cpu.get_cpu_capability()} CPU" if device.type == "cpu" else device.type
+    return str(torch.cpu.get_capabilities().get("cpu_name", "CPU")) if device.type == "cpu" else device.type
 
 
 def seconds_for(function: Callable[..., Any], arguments: Sequence[Tensor]) -> float:
@@ -33,14 +32,24 @@ def seconds_for(function: Callable[..., Any], arguments: Sequence[Tensor]) -> fl
     if has_graphs(device):
         nothing = torch.zeros(1, device=device)
         run, calls = partial(CudaGraph(repeat, nothing), nothing), _CALLS_IN_A_GRAPH
-    return min(times_of(run, device, _ROUNDS)) / calls
+    return min(times_of(run, device, rounds=_ROUNDS)) / calls
 
 
-def times_of(run: Callable[[], object], device: torch.device, rounds: int) -> list[float]:
-    """Until the device has finished, after one call that is not timed."""
-    ends = []
-    for _ in range(rounds + 1):
+def times_of(run: Callable[[], object], device: torch.device, *, rounds: int = 1, seconds: float = 0.0) -> list[float]:
+    """Of at least so many `rounds` and `seconds`, each until the device has finished.
+
+    The call that traces is not timed, nor the one that captures a graph.
+    """
+
+    def timed() -> float:
+        start = time.perf_counter()
         run()
         torch.zeros((), device=device).item()
-        ends.append(time.perf_counter())
-    return [later - earlier for earlier, later in itertools.pairwise(ends)]
+        return time.perf_counter() - start
+
+    for _ in range(1 + has_graphs(device)):
+        timed()
+    times: list[float] = []
+    while len(times) < rounds or sum(times) < seconds:
+        times.append(timed())
+    return times

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from flatshot.core import prng
-from flatshot.core.devices import as_float64, float64_device
+from flatshot.core.devices import in_float64
 from flatshot.core.episodes import map_tensors, tensors_in
 from flatshot.engine.runtime.precision import tolerance
 from flatshot.engine.tracing.fx import Program, looped
@@ -33,7 +33,7 @@ def require_same_batched(
     arguments = [weights * (1 + _SHARE_MOVED * prng.uniform(keys, weights.shape[1]).to(weights)), keys, *others]
     if _agree(program(*arguments), looped(single.forward, per_task)(*arguments)):
         return
-    doubled = map_tensors(_as_float64, arguments)
+    doubled = map_tensors(in_float64, arguments)
     if not _agree(_InFloat64(batched).on(*doubled), looped(_InFloat64(single).on, per_task)(*doubled)):
         raise RuntimeError("the batched program disagrees with the single one")
 
@@ -76,12 +76,4 @@ class _InFloat64(fx.Interpreter):
         return tensors_in(self.run(*arguments))
 
     def fetch_args_kwargs_from_env(self, n: fx.Node) -> Any:
-        return fx.node.map_aggregate(super().fetch_args_kwargs_from_env(n), _as_float64)
-
-
-def _as_float64(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return as_float64(value) if value.is_floating_point() else value.to(float64_device(value.device))
-    if isinstance(value, torch.device):
-        return float64_device(value)
-    return torch.float64 if isinstance(value, torch.dtype) and value.is_floating_point else value
+        return fx.node.map_aggregate(super().fetch_args_kwargs_from_env(n), in_float64)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from flatshot.engine.runtime.timing import name_of
 from flatshot.experiments import costs
 from flatshot.experiments.config import FIT, SAME_PACE, Config, Settings, only, without
 from flatshot.experiments.experiment import Experiment
@@ -30,10 +31,7 @@ def steps_of(cell: Cell) -> int:
 
 def hardware(config: Config) -> str:
     device, threads = choose_device(config.device), torch.get_num_threads()
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    processor = torch.cpu.get_capabilities().get("cpu_name", "CPU") if device.type == "cpu" else device.type
-    return f"{processor}, {threads} thread{'s' * (threads > 1)}"
+    return name_of(device) + (f", {threads} thread{'s' * (threads > 1)}" if device.type != "cuda" else "")
 
 
 def with_steps(cell: Cell, steps: int, asked: Settings) -> Cell:
