@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch._subclasses import FakeTensor as FakeTensor
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 AnyBatchNorm, AnyConvolution = _BatchNorm, _ConvNd
 BatchOrInstanceNorm = _NormBase
@@ -20,6 +20,9 @@ fused_weight_norm = torch._weight_norm
 set_grad_enabled = torch._C._set_grad_enabled
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 lerp_all = torch._foreach_lerp_
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+unwatched: Callable[[], AbstractContextManager[object]] = _disable_current_modes
+"""Within this no `OperatorMode` sees anything."""
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:

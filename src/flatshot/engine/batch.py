@@ -12,6 +12,7 @@ from flatshot.core.errors import FlatshotError
 from flatshot.engine import derivatives
 from flatshot.engine.derivatives import Derivative
 from flatshot.engine.network import Network, Probe, TaskFunction
+from flatshot.engine.replay import call_whole
 from flatshot.engine.tracing.fx import Program, looped
 from flatshot.engine.tracing.survey import Request, Traced
 from flatshot.engine.weights import Partition, Weights
@@ -103,7 +104,7 @@ class Batch:
             if traced is not None:
                 extended = (*arguments, *traced.tensors)
                 if program := traced.programs.find(derivative, partial(function, traced), extended, per_task):
-                    return program(*extended)
+                    return call_whole(program, *extended)
             return looped(partial(function, None), per_task)(*arguments)
 
     def _needs_graph(self, derivative: Derivative) -> bool:
