@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor as FakeTensor
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -15,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 AnyBatchNorm, AnyConvolution = _BatchNorm, _ConvNd
 BatchOrInstanceNorm = _NormBase
 Operator = torch._ops.OpOverload
+GraphModuleCompiledOnUse = _LazyGraphModule
 
 fused_weight_norm = torch._weight_norm
 set_grad_enabled = torch._C._set_grad_enabled
@@ -23,6 +25,9 @@ lerp_all = torch._foreach_lerp_
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 unwatched: Callable[[], AbstractContextManager[object]] = _disable_current_modes
 """Within this no `OperatorMode` sees anything."""
+without_function_modes = torch._C.DisableTorchFunction
+zeros_without_memory = torch.ops.aten._efficientzerotensor.default
+pack_padded_sequence = torch.ops.aten._pack_padded_sequence.default
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -33,6 +38,33 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def schema_of(operator: Operator) -> Any:
     return operator._schema
+
+
+def is_composite(operator: Operator) -> bool:
+    return operator._can_decompose()
+
+
+class Shell(Tensor):
+    """A tensor's shape, strides, dtype and device, with no memory behind them."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def like(cls, tensor: Tensor) -> Self:
+        return cls._make_wrapper_subclass(
+            cls, tensor.shape, tensor.stride(), tensor.storage_offset(), dtype=tensor.dtype, device=tensor.device
+        )
+
+    def lay_out_as(self, tensor: Tensor) -> None:
+        with torch._C._DisableTorchDispatch():
+            self.as_strided_(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError(f"{func} needs values, and a traced tensor has none")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"traced tensor of shape {list(self.shape)}"
 
 
 class OperatorMode(TorchDispatchMode):

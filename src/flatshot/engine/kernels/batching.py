@@ -3,7 +3,6 @@
 `vmap`'s own rules fold tasks into channels for one and into examples for the other, and copy every map in between.
 """
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -19,11 +18,21 @@ aten = torch.ops.aten
 
 
 def vmap(module: fx.GraphModule, dimensions: tuple[int | None, ...]) -> Callable[..., Sequence[Tensor]]:
-    graph = copy.deepcopy(module.graph)
-    for node in graph.nodes:
-        if node.target in _RULES and _is_covered(node):
-            node.target = partial(_Grouped.apply, node.target)
-    return torch.vmap(fx.Interpreter(module, graph=graph).run, dimensions)
+    return torch.vmap(_WithOwnRules(module).run, dimensions)
+
+
+class _WithOwnRules(fx.Interpreter):
+    def run_node(self, n: fx.Node) -> Any:
+        if n.target in _RULES and _is_covered(n):
+            return _Grouped.apply(n.target, *self.fetch_args_kwargs_from_env(n)[0])  # type: ignore[no-untyped-call]
+        if n.target is aten.slice_scatter.default:
+            return _slice_scatter(*self.fetch_args_kwargs_from_env(n)[0])
+        return super().run_node(n)
+
+
+def _slice_scatter(x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+    """`vmap`'s rule needs bounds within the tensor, which those of `x[1:]` and `x[:-1]` are not."""
+    return x.slice_scatter(part, dim, *slice(start, end, step).indices(x.shape[dim]))
 
 
 def _is_covered(node: Any) -> bool:

@@ -5,40 +5,30 @@ ever differentiated around `vmap`, which gives wrong second derivatives through 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from flatshot.core.torch_internals import trace_on_fake_tensors
 from flatshot.engine.kernels import batching
+from flatshot.engine.tracing.recording import record
 from flatshot.engine.tracing.rewriting import mutates, simplify
 
 Program = Callable[..., Sequence[Tensor]]
 
 
-# `vmap` has no rule for the operators that functionalising leaves in place of `copy_` and `fill_`.
-_BATCHABLE: dict[Any, Callable[..., Tensor]] = {
-    torch.ops.aten.copy.default: lambda target, source, *_: source.to(target).expand_as(target),
-    torch.ops.aten.fill.Scalar: torch.full_like,
-}
-
-
 def trace(function: Program, arguments: Sequence[Tensor]) -> fx.GraphModule:
     """Raises if the function's path depends on the values of its arguments."""
-    graph = _record(function, arguments)
+    graph = record(function, arguments)
     for node in graph.graph.find_nodes(op="get_attr"):
         if any(user.target is not torch.ops.aten.lift_fresh_copy.default for user in node.users):
             raise RuntimeError("the function reads a tensor that is not among its arguments")
-    if any(mutates(node) for node in graph.graph.nodes):
-        graph = _record(torch.func.functionalize(graph.forward), arguments)
-    return simplify(graph)
+    return _simplified(graph, arguments)
 
 
 def batch(graph: fx.GraphModule, arguments: Sequence[Tensor], per_task: int) -> fx.GraphModule:
     """`graph` for arguments whose first `per_task` have a leading dimension of tasks."""
     dimensions = tuple(0 if index < per_task else None for index in range(len(arguments)))
-    return simplify(_record(batching.vmap(graph, dimensions), arguments))
+    return _simplified(record(batching.vmap(graph, dimensions), arguments), arguments)
 
 
 def looped(function: Program, per_task: int) -> Program:
@@ -55,8 +45,7 @@ def select(arguments: Sequence[Tensor], per_task: int, task: int) -> list[Tensor
     return [*(argument[task] for argument in arguments[:per_task]), *arguments[per_task:]]
 
 
-def _record(function: Program, arguments: Sequence[Tensor]) -> fx.GraphModule:
-    # Fake tensors have no values, so code that reads one fails here instead of freezing it into the graph. The copies
-    # keep two arguments apart that happen to be one tensor today.
-    copies = [argument.detach().clone() for argument in arguments]
-    return trace_on_fake_tensors(lambda *args: list(function(*args)), _BATCHABLE, copies)
+def _simplified(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> fx.GraphModule:
+    if any(mutates(node) for node in graph.graph.nodes):
+        graph = record(torch.func.functionalize(fx.Interpreter(graph).run), arguments)
+    return simplify(graph)

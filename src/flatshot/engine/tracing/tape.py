@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from flatshot.core.episodes import map_tensors, tensors_in
-from flatshot.core.torch_internals import FakeTensor, OperatorMode, is_any_autocast_enabled, set_grad_enabled
+from flatshot.core.torch_internals import OperatorMode, is_any_autocast_enabled, set_grad_enabled
 from flatshot.engine.keys import Key, constant, signature
+from flatshot.engine.tracing.recording import MADE_IN_A_TRACE
 
 _PROPERTIES = (
     "shape ndim nbytes itemsize dtype device layout requires_grad _version "
@@ -142,7 +143,8 @@ class Recorder(TorchFunctionMode):
         return value
 
     def _from_outside(self, tensor: Tensor) -> Tensor:
-        self.tape.is_opaque |= type(tensor) not in (Tensor, nn.Parameter, FakeTensor) or tensor.layout != torch.strided
+        is_plain = type(tensor) in (Tensor, nn.Parameter, *MADE_IN_A_TRACE)
+        self.tape.is_opaque |= not is_plain or tensor.layout != torch.strided
         self.tape.calls.append((Tensor, signature(tensor)))
         self.tape.outside.append(tensor)
         return tensor if self._outside is None else self._outside[len(self.tape.outside) - 1]
@@ -153,8 +155,8 @@ class Recorder(TorchFunctionMode):
 
 
 def _real(tensor: Tensor) -> Tensor:
-    """What is made within a trace is fake. If it is also unknown, code that cannot be seen made it."""
-    if isinstance(tensor, FakeTensor):
+    """If a tensor that was made within the trace is unknown, code that cannot be seen made it."""
+    if isinstance(tensor, MADE_IN_A_TRACE):
         raise RuntimeError("a tensor was computed where it could not be recorded, as in TorchScript")
     return tensor
 
