@@ -1,7 +1,8 @@
 """A batch of few-shot tasks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -11,29 +12,38 @@ from flatshot.core.errors import FlatshotError
 
 Nested: TypeAlias = Any
 """A tensor, or tuples, lists and dicts of tensors."""
+_SEQUENCES = (tuple, list)
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nested: Nested) -> Nested:
     """Apply `function` to every tensor, keeping the structure."""
-    # `torch.utils._pytree` does this too, but on small models it would take a tenth of every step.
+    # `torch.utils._pytree` does this too, but on small models it would take most of every step.
+    if isinstance(nested, _SEQUENCES):
+        values = [function(value) if type(value) is Tensor else map_tensors(function, value) for value in nested]
+        return getattr(nested, "_make", type(nested))(values)
     if isinstance(nested, Tensor):
         return function(nested)
-    if isinstance(nested, Mapping):
+    if nested is not None and isinstance(nested, Mapping):
         return {name: map_tensors(function, value) for name, value in nested.items()}
-    if isinstance(nested, tuple | list):
-        values = [map_tensors(function, value) for value in nested]
-        return getattr(nested, "_make", type(nested))(values)
     return nested
 
 
 def tensors_in(nested: Nested) -> list[Tensor]:
     """Every tensor, in order."""
-    if isinstance(nested, Tensor):
-        return [nested]
-    if isinstance(nested, Mapping | tuple | list):
-        values = nested.values() if isinstance(nested, Mapping) else nested
-        return [tensor for value in values for tensor in tensors_in(value)]
-    return []
+    return _gather((nested,), [])
+
+
+def _gather(values: Iterable[Nested], tensors: list[Tensor]) -> list[Tensor]:
+    for value in values:
+        if value is None:
+            continue
+        if isinstance(value, _SEQUENCES):
+            _gather(value, tensors)
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, Mapping):
+            _gather(value.values(), tensors)
+    return tensors
 
 
 class Examples(NamedTuple):
@@ -78,11 +88,23 @@ class Episodes:
     def query(self) -> Examples:
         return Examples(self.query_x, self.query_y, self.query_mask)
 
+    @property
+    def parts(self) -> tuple[Nested, ...]:
+        """Every field that may hold tensors."""
+        return _PARTS(self)
+
     def __len__(self) -> int:
-        return len(self.support_y)
+        return self.support_y.shape[0]
 
     def __getitem__(self, tasks: slice) -> "Episodes":
         return self._map(lambda tensor: tensor[tasks], self.context)
+
+    def split(self, size: int) -> list["Episodes"]:
+        """Into runs of `size` tasks. On a CPU each has memory of its own, since rounding may depend on alignment."""
+        cut: Any = torch.split_copy if self.support_y.is_cpu else torch.split
+        columns = [cut(tensor, size) for tensor in tensors_in((self.support, self.query))]
+        pieces = (piece for run in zip(*columns, strict=True) for piece in run)
+        return [self._map(lambda _: next(pieces), self.context) for _ in columns[0]]
 
     def to(self, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> "Episodes":
         """The same episodes on `device`, with floating-point tensors as `dtype`."""
@@ -96,7 +118,16 @@ class Episodes:
 
     @property
     def requires_grad(self) -> bool:
-        return any(tensor.requires_grad for tensor in tensors_in((self.support, self.query, self.context)))
+        return any(tensor.requires_grad for tensor in tensors_in(self.parts))
+
+    def suits(self, weights: Tensor) -> bool:
+        """Whether `to` these weights' device and dtype and `detach` would change nothing."""
+        device, dtype = weights.device, weights.dtype
+        for each in tensors_in(self.parts):
+            is_other_dtype = each.dtype is not dtype and each.is_floating_point()
+            if is_other_dtype or each.device != device or each.requires_grad or each.is_inference():
+                return False
+        return True
 
     def detach(self) -> "Episodes":
         return self._map(Tensor.detach, map_tensors(Tensor.detach, self.context)) if self.requires_grad else self
@@ -140,6 +171,9 @@ class Episodes:
     def _like(self, support: Examples, query: Examples, context: Nested) -> "Episodes":
         like = Episodes(support.x, support.y, query.x, query.y, support.mask, query.mask, context, self.ways)
         return like.vouched() if self._is_vouched else like
+
+
+_PARTS = attrgetter("support_x", "support_y", "query_x", "query_y", "support_mask", "query_mask", "context")
 
 
 def _check_shapes(part: str, examples: Examples) -> None:

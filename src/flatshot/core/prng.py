@@ -58,6 +58,11 @@ def choose(key: Tensor, count: int, among: int, sizes: Tensor | None = None) -> 
     return torch.where(is_small[..., None], ranked, _in_turn(key, count, sizes))
 
 
+def room_to_choose(among: int) -> int:
+    """How many numbers `choose` may hold for each key."""
+    return min(among, _MOST_RANKED)
+
+
 def _by_rank(key: Tensor, count: int, among: int, sizes: Tensor | None) -> Tensor:
     """Gives every candidate a random rank, which takes few operations but room for them all."""
     ranks = _shift(_bits(key, among), 1)

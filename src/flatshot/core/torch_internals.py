@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensor as FakeTensor
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.conv import _ConvNd
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 AnyBatchNorm, AnyConvolution = _BatchNorm, _ConvNd
@@ -34,6 +35,52 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """In one kernel, if they have one dtype and equal strides."""
     if targets:
         torch._foreach_copy_(list(targets), list(sources))
+
+
+def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
+    """End to end, in new memory."""
+    flat: Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
+    return flat if len(tensors) > 1 else flat.clone()
+
+
+def unflatten_as(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Views of `flat` in the shapes of `tensors`."""
+    pieces: list[Tensor] = torch._C._nn.unflatten_dense_tensors(flat, list(tensors))
+    return pieces
+
+
+def step_as_fused_adam(optimizer: Any) -> bool:
+    """Calls the kernel that `optimizer.step()` would, if that is all it would do. Its Python takes thrice as long.
+
+    Says whether it did: only for a fused Adam of one group on a CPU, with no hook, that has taken a step before.
+    """
+    if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1 or _is_observed(optimizer):
+        return False
+    (group,) = optimizer.param_groups
+    weights = [each for each in group["params"] if each.grad is not None]
+    states = [optimizer.state.get(each, {}) for each in weights]
+    is_plain = group["fused"] and not any(map(group.get, ("amsgrad", "decoupled_weight_decay", "differentiable")))
+    if not (is_plain and states and all(states)) or any(not each.is_cpu or each.grad.is_sparse for each in weights):
+        return False
+    if len({each.dtype for each in weights}) > 1 or not all(isinstance(beta, float) for beta in group["betas"]):
+        return False
+    means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+    (beta1, beta2), options = group["betas"], {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
+    with torch.no_grad():
+        torch._foreach_add_(steps, 1)
+        gradients = [each.grad for each in weights]
+        torch._fused_adam_(
+            weights, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, amsgrad=False, **options
+        )
+    return True
+
+
+def _is_observed(optimizer: Any) -> bool:
+    """By a hook, a scheduler's or a gradient scaler's attributes, or another `step`."""
+    hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    if any(hooks) or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
+    return "step" in vars(optimizer) or "grad_scale" in vars(optimizer)
 
 
 def schema_of(operator: Operator) -> Any:

@@ -21,7 +21,7 @@ from flatshot.datasets.splitting import (
     draw_classes,
     split_pool,
 )
-from flatshot.datasets.tasks import Origin, Splits, Store, Tasks
+from flatshot.datasets.tasks import Origin, Splits, Store, Tasks, is_known
 
 _EPISODE = EpisodeSize(shots=10, queries=10)
 
@@ -90,6 +90,10 @@ class GroupTasks(Tasks):
             cuts = [self._cuts(times[rows]) for rows in members]
         self._members, self._cuts_by_group = _Ragged.of(members), _Ragged.of(cuts)
         self._largest = max(self.shots + self.queries, *map(len, members))
+
+    @property
+    def ranked_per_episode(self) -> int | None:
+        return prng.room_to_choose(self._largest) if is_known(self.store) else None
 
     def _cuts(self, times: Tensor) -> Tensor:
         """Where the queries may begin: never between equal times, and after a full support set if possible."""

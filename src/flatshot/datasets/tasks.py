@@ -91,6 +91,11 @@ class Tasks(ABC):
     origin: Origin | None = None
     device = torch.device("cpu")
 
+    @property
+    def ranked_per_episode(self) -> int | None:
+        """How many random ranks a draw holds for each episode. `None` if a CPU may round a larger draw otherwise."""
+        return None
+
     def sample(self, count: int, *, seed: int = 0, first: int = 0) -> Episodes:
         """Episodes number `first` to `first + count - 1`.
 
@@ -144,6 +149,11 @@ class Store(Protocol):
     def to(self, device: torch.device, /) -> "Store": ...
 
 
+def is_known(store: Store) -> bool:
+    """The user's own may give an input other values beside others, or at another time."""
+    return isinstance(store, Tensor) or type(store).__module__.startswith("flatshot.")
+
+
 class ClassTasks(Tasks):
     """Classification episodes, of classes in random order and distinct examples of each.
 
@@ -185,6 +195,10 @@ class ClassTasks(Tasks):
         self._sizes = torch.tensor([len(numbers) for numbers in members.values()])
         self._starts = self._sizes.cumsum(0) - self._sizes
         self._largest = int(self._sizes.max())
+
+    @property
+    def ranked_per_episode(self) -> int | None:
+        return len(self.classes) + self.ways * prng.room_to_choose(self._largest) if is_known(self.store) else None
 
     def members(self, name: str) -> Tensor:
         """The numbers in `store` of one class's examples."""

@@ -4,14 +4,13 @@ import functools
 import math
 import weakref
 from collections.abc import Hashable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from flatshot.core import ranks
-from flatshot.core.episodes import Episodes, tensors_in
+from flatshot.core.episodes import Episodes, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError, require_count, require_known
 from flatshot.engine.audit import Trial, audit
 from flatshot.engine.autotuning.chooser import Chooser
@@ -30,6 +29,8 @@ PATHS = ("tuned", "plain", "compiled")
 # On a CPU, batching saves Python's time until the operators are large, and then only costs cache.
 _CPU_CHUNK_BYTES = 192 * 2**20
 _BYTES_WORTH_A_THREAD = 8 * 2**20
+# Beyond this a step's Python is lost in its arithmetic.
+_MOST_BYTES_REPLAYED = 32 * 2**20
 # A Hessian-vector product holds several times the activations of a forward pass.
 _GPU_MEMORY_SHARE = 1 / 8
 _SHAPES_TRACED_AT_FIRST_SIGHT = 6
@@ -101,58 +102,76 @@ class Engine:
     def to_json(self) -> dict[str, Any]:
         return {"path": self.path, "precision": self.precision, "chunk": self.chunk, "choices": self.choices}
 
-    def prepare(
-        self,
-        network: Network,
-        partition: Partition,
-        episodes: Episodes,
-        keys: Tensor,
-        *,
-        trial: Trial,
-        trains: bool,
-        members: Tensor | None = None,
-    ) -> Workload:
-        """Get ready for `episodes`, whose dropout masks come from `keys`. If it `trains`, no gradient may be lost."""
-        if keys.is_cpu and self.path != "plain":
-            keep_freed_memory()
-        settings = network.stock_settings()
-        is_stock = settings is not None
-        shapes = {name: shape for layout in partition for name, shape in zip(layout.names, layout.shapes, strict=True)}
-        network = network.but(is_stock=is_stock, autocast=torch.bfloat16 if self.precision == "bf16" else None)
-        probe = Probe.of(network, episodes, keys[0], shapes)
-        key = Key(
-            settings,
-            signature((network.tensors, probe.support, probe.query, episodes.context)),
-            (partition, network.norm, tuple(network.frozen_norms), network.training),
-            (self.precision, torch.get_default_dtype()),
-        )
-        work = key, len(episodes)
-        runner, survey = self._begin(key, probe, autotunes=self.autotuning.applies_to(work), trains=trains)
-        with arithmetic(self.precision, keys.device):
-            growth = _audited(key, survey, trial)
+    def circumstances(self, episodes: Episodes) -> Hashable:
+        """An `Assignment` serves for as long as its network and these stay the same."""
+        return self, self.precision, torch.get_default_dtype(), signature(episodes.parts)
 
-        activations = growth * sum(x.nbytes for x in tensors_in((probe.support.x, probe.query.x)))
-        share = ranks.share(len(episodes)) if self.distributed and ranks.count() > 1 else None
-        tasks = len(episodes) if share is None else max(1, share.stop - share.start)
-        if self.autotuning.begins_to_pay(work, tasks * activations, keys.device, trains=trains):
-            runner, survey = self._begin(key, probe, autotunes=True, trains=trains)
-        chunk = self.chunk or _chunk_size(activations + 4 * partition.adapted.size, tasks, keys.device)
-        constants = {name: tensor for name, tensor in probe.tensors.items() if name not in shapes}
-        inputs = Inputs(episodes.support, episodes.query, keys, constants, episodes.context, members)
-        return Workload(survey.probe.network, partition, inputs, chunk, runner, survey, self.precision, share)
-
-    def _begin(self, key: Key, probe: Probe, *, autotunes: bool, trains: bool) -> tuple[Runner, Survey]:
+    def runner_for(self, key: Key, *, autotunes: bool) -> Runner:
         chooser = self.autotuning.chooser if autotunes else None
         if self.path != "plain" and (key, chooser) not in self._runners and self._backoff.allows(key):
             self._runners[key, chooser] = Runner(Traces(key, self.path == "compiled", chooser))
-        runner = self._runners.get((key, chooser)) or Runner(traces=None)
-        probe = replace(probe, network=probe.network.but(folded=True)) if autotunes else probe
-        return runner, Survey(probe, runner.traces, trains=trains)
+        return self._runners.get((key, chooser)) or Runner(traces=None)
+
+
+class Assignment:
+    """An engine's work on one network, as it is now, and on episodes like these.
+
+    If it `trains`, no gradient may be lost.
+    """
+
+    def __init__(
+        self, engine: Engine, network: Network, partition: Partition, episodes: Episodes, *, trial: Trial, trains: bool
+    ) -> None:
+        self._engine, self._partition, self._trial, self._trains = engine, partition, trial, trains
+        self._shapes = {name: shape for each in partition for name, shape in zip(each.names, each.shapes, strict=True)}
+        settings, autocast = network.stock_settings(), torch.bfloat16 if engine.precision == "bf16" else None
+        self._constants = {name: tensor for name, tensor in network.tensors.items() if name not in self._shapes}
+        self.network = network.but(is_stock=settings is not None, autocast=autocast)
+        support, query = map_tensors(lambda tensor: tensor[0], (episodes.support, episodes.query))
+        self._key = Key(
+            settings,
+            signature((network.tensors, support, query, episodes.context)),
+            (partition, network.norm, tuple(network.frozen_norms), network.training),
+            (engine.precision, torch.get_default_dtype()),
+        )
+        self._input_bytes = sum(x.nbytes for x in tensors_in((support.x, query.x)))
+        self._growth: float | None = None
+
+    def workload(self, episodes: Episodes, keys: Tensor, members: Tensor | None = None) -> Workload:
+        """Get ready for `episodes`, whose dropout masks come from `keys`."""
+        engine, device, tasks = self._engine, keys.device, len(episodes)
+        if keys.is_cpu and engine.path != "plain":
+            keep_freed_memory()
+        work = self._key, tasks
+        runner, survey = self._begin(episodes, keys, autotunes=engine.autotuning.applies_to(work))
+        if self._growth is None or not self.network.is_stock:
+            with arithmetic(engine.precision, device):
+                self._growth = _audited(self._key, survey, self._trial)
+
+        activations = self._growth * self._input_bytes
+        share = ranks.share(tasks) if engine.distributed and ranks.count() > 1 else None
+        tasks = tasks if share is None else max(1, share.stop - share.start)
+        if engine.autotuning.begins_to_pay(work, tasks * activations, device, trains=self._trains):
+            runner, survey = self._begin(episodes, keys, autotunes=True)
+        task_bytes = activations + 4 * self._partition.adapted.size
+        chunk = engine.chunk or _chunk_size(task_bytes, tasks, device)
+        is_small = keys.is_cpu and share is None and chunk >= tasks and tasks * task_bytes < _MOST_BYTES_REPLAYED
+        constants = {name: tensor.detach() for name, tensor in self._constants.items()}
+        inputs = Inputs(episodes.support, episodes.query, keys, constants, episodes.context, members)
+        return Workload(self._partition, inputs, chunk, runner, survey, engine.precision, share, is_small)
+
+    def _begin(self, episodes: Episodes, keys: Tensor, *, autotunes: bool) -> tuple[Runner, Survey]:
+        def probe_of(network: Network) -> Probe:
+            return Probe.of(network, episodes, keys[0], self._shapes)
+
+        runner = self._engine.runner_for(self._key, autotunes=autotunes)
+        network = self.network.but(folded=True) if autotunes else self.network
+        return runner, Survey(network, probe_of, runner.traces, trains=self._trains)
 
 
 def _audited(key: Key, survey: Survey, trial: Trial) -> float:
     """The user's own layers are each audited for themselves, and again when they call other functions."""
-    network, passed = survey.probe.network, _audits_of(key)
+    network, passed = survey.network, _audits_of(key)
     layers = () if network.is_stock else (*network.layers[1:], network.loss)
     question = trial, *map(weakref.ref, layers)
     if is_new := question not in passed:

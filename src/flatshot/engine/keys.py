@@ -1,6 +1,6 @@
 """Dictionary keys for what is traced and audited."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from numbers import Number
 from typing import Any
 
@@ -13,7 +13,7 @@ _PLAIN = frozenset(
 
 
 class Key:
-    """A dictionary key that hashes its large contents only once."""
+    """A dictionary key that hashes and compares its large contents only once."""
 
     def __init__(self, *contents: Hashable) -> None:
         self._contents, self._hash = contents, hash(contents)
@@ -22,7 +22,9 @@ class Key:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return other is self or (isinstance(other, Key) and other._contents == self._contents)
+        if is_equal := isinstance(other, Key) and other._contents == self._contents:
+            self._contents = other._contents  # The next comparison then finds the same objects, and ends at once.
+        return is_equal
 
 
 def constant(value: object) -> Hashable | None:
@@ -39,8 +41,8 @@ def signature(nested: Any) -> Hashable:
     """The structure, shapes and types of nested tensors. Of any other object it has the type alone."""
     if isinstance(nested, Tensor):
         return nested.shape, nested.dtype, nested.device, nested.layout
-    if isinstance(nested, dict):
+    if isinstance(nested, (tuple, list)):
+        return type(nested), *[None if item is None else signature(item) for item in nested]
+    if isinstance(nested, Mapping):
         return tuple([(name, signature(value)) for name, value in nested.items()])
-    if isinstance(nested, tuple | list):
-        return type(nested), *map(signature, nested)
     return constant(nested) or type(nested).__qualname__

@@ -73,6 +73,14 @@ class Network:
         return dict(itertools.chain(self.module.named_parameters(), self.module.named_buffers()))
 
     @cached_property
+    def tracking_norms(self) -> list[BatchOrInstanceNorm]:
+        return list(filter(is_tracking_norm, self.layers))
+
+    @cached_property
+    def embeddings(self) -> list[nn.Embedding | nn.EmbeddingBag]:
+        return [layer for layer in self.layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+
+    @cached_property
     def _writable(self) -> list[Tensor]:
         frozen = sorted((own for own in self.module.parameters() if not own.requires_grad), key=lambda own: own.nbytes)
         totals = itertools.accumulate(own.nbytes for own in frozen)

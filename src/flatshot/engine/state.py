@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from flatshot.core import prng
 from flatshot.core.devices import send
 from flatshot.core.episodes import Examples, map_tensors
-from flatshot.engine.network import Network, is_tracking_norm, take
+from flatshot.engine.network import Network, take
 from flatshot.engine.randomness import keyed_generator
 from flatshot.engine.snapshot import Snapshot
 
@@ -29,7 +29,7 @@ def advance(network: Network, forward: Callable[[Examples], object], support: Ex
     if network.is_stock and len(support.y) > _EXAMPLES_FOR_STATISTICS:
         support = take(support, send(prng.choose(key, _EXAMPLES_FOR_STATISTICS, len(support.y)), device))
     with ExitStack() as stack:
-        for layer in filter(is_tracking_norm, network.layers):
+        for layer in network.tracking_norms:
             stack.callback(setattr, layer, "training", layer.training)
             layer.training = layer in live
         stack.enter_context(torch.set_grad_enabled(not network.is_stock))
@@ -54,13 +54,11 @@ def _drop_graphs(layers: list[nn.Module]) -> None:
 
 def live_norms(network: Network) -> Sequence[nn.Module]:
     """The norms whose stored statistics follow training, and are not read by it."""
-    norms = [layer for layer in network.layers if is_tracking_norm(layer) and not network.is_frozen(layer)]
-    return [] if network.norm == "running" else norms
+    return [] if network.norm == "running" else [each for each in network.tracking_norms if not network.is_frozen(each)]
 
 
-@torch.no_grad()
-def shorten_embeddings(layers: list[nn.Module]) -> None:
+def shorten_embeddings(network: Network) -> None:
     """What `max_norm` does to a row before any use, done to them all, so that adaptation starts from such rows."""
-    for layer in layers:
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-            layer.weight.renorm_(layer.norm_type, 0, layer.max_norm)
+    for layer in network.embeddings:
+        if layer.max_norm is not None:
+            layer.weight.detach().renorm_(layer.norm_type, 0, layer.max_norm)

@@ -1,7 +1,7 @@
 """Recognises modules that run none of the user's Python, whose attributes are therefore all that they read."""
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -20,7 +20,7 @@ class _NotStock(Exception):
 
 def settings_of(layers: Iterable[nn.Module]) -> Hashable | None:
     """Equal for stock layers that compute the same function of their tensors, and `None` if any is not stock."""
-    if any(getattr(hooks_for_all, f"_global{kind}") for kind in _HOOKS):
+    if any(_hooks_for_all()):
         return None
     try:
         numbers = {id(None): -1}
@@ -32,6 +32,31 @@ def settings_of(layers: Iterable[nn.Module]) -> Hashable | None:
 def is_stock(layer: nn.Module) -> bool:
     """Whether skipping the layer's own `forward` skips nothing of the user's."""
     return settings_of([layer]) is not None
+
+
+def holders_of_settings(layers: Iterable[nn.Module]) -> Iterator[Collection[Any]]:
+    """Every dict and list that `settings_of` looks into, but for those of a layer's own layers and tensors."""
+    yield from _hooks_for_all()
+    for layer in layers:
+        kind: Any = type(layer)
+        if _is_library_class(kind, kind.forward):
+            yield (state := vars(layer))
+            yield from (state[kind] for kind in _HOOKS)
+            yield from _holders_in(state[name] for name in state.keys() - _NOT_SETTINGS)
+
+
+def _holders_in(values: Iterable[Any]) -> Iterator[Collection[Any]]:
+    for value in values:
+        if isinstance(value, list | dict):
+            yield value
+        if isinstance(value, functools.partial):
+            yield from _holders_in((value.args, value.keywords))
+        elif isinstance(value, tuple | list | dict):
+            yield from _holders_in(value.values() if isinstance(value, dict) else value)
+
+
+def _hooks_for_all() -> list[dict[int, Any]]:
+    return [getattr(hooks_for_all, f"_global{kind}") for kind in _HOOKS]
 
 
 def _of_layer(layer: nn.Module, numbers: dict[int, int]) -> Hashable:

@@ -1,9 +1,12 @@
-"""Runs a job over a meta-batch: shared among ranks, in chunks, on threads, or as a CUDA graph."""
+"""Runs a job over a meta-batch: shared among ranks, in chunks, on threads, replayed, or as a CUDA graph."""
 
 import functools
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,8 +16,9 @@ from flatshot.core.episodes import Nested, tensors_in
 from flatshot.engine.batch import Batch, Inputs
 from flatshot.engine.keys import Key, signature
 from flatshot.engine.network import Network
+from flatshot.engine.replay import Replay
 from flatshot.engine.runtime.cuda_graph import Graphs, give_back_memory, has_graphs
-from flatshot.engine.runtime.precision import arithmetic
+from flatshot.engine.runtime.precision import arithmetic, is_exact_on_cpu
 from flatshot.engine.runtime.threads import share_of_cores, side_by_side
 from flatshot.engine.tracing.survey import Request, Survey, Traced, Traces
 from flatshot.engine.weights import Partition
@@ -22,6 +26,16 @@ from flatshot.engine.weights import Partition
 Job = Callable[..., Sequence[Tensor]]
 """`(batch, *tensors)` to tensors. Equal jobs compute the same thing."""
 Found = dict[Request, Traced | None]
+
+
+class Routine(Hashable, Protocol):
+    """Runs jobs on a workload, and goes on from their results. Equal routines compute the same thing."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether its calls follow from its own fields and its arguments' shapes. The user's Python may read more."""
+
+    def __call__(self, workload: "Workload", /, *tensors: Any) -> Nested: ...
 
 
 @dataclass
@@ -35,13 +49,13 @@ class Runner:
     """Whether a job runs on traced programs alone, and so touches no module and waits for no value."""
     is_capturable: dict[Hashable, bool] = field(default_factory=dict)
     graphs: Graphs = field(default_factory=Graphs)
+    replays: defaultdict[Hashable, Replay] = field(default_factory=lambda: defaultdict(Replay))
     largest_chunk: int | None = None
     """Set once the device has run out of memory."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Workload:
-    network: Network
     partition: Partition
     inputs: Inputs
     chunk: int
@@ -50,15 +64,45 @@ class Workload:
     precision: str
     share: slice | None = None
     """This rank's tasks, if other ranks compute the rest."""
+    is_small: bool = False
+    """Whether it is one chunk on a CPU, and so small that Python takes much of its time."""
 
-    def sum(self, job: Job, *tensors: Tensor) -> list[Tensor]:
+    @property
+    def network(self) -> Network:
+        return self.survey.network
+
+    def run(self, routine: Routine, *tensors: Tensor | None) -> Nested:
+        """`routine(self, *tensors)`. A small one that recurs is replayed, without running its Python."""
+        runner, is_stock, device = self.runner, self.network.is_stock, self.inputs.keys.device
+        if not (self.is_small and routine.is_repeatable) or runner.traces is None:
+            with arithmetic(self.precision, device):
+                return routine(self, *tensors)
+        with nullcontext() if is_stock and is_exact_on_cpu() else arithmetic(self.precision, device):
+            call = Key(routine, len(self.inputs.keys), signature(tensors))
+            found = {request: self.survey.find(request) for request in runner.requests.get(call, ())}
+            arguments = self.inputs, tensors, [*found.values()]
+            if (replay := runner.replays[_variant(call, found)]).is_ready:
+                return replay(arguments)
+
+            def on(given: Nested) -> Nested:
+                survey = self.survey.having(dict(zip(found, given[2], strict=True)))
+                return routine(replace(self, inputs=given[0], survey=survey), *given[1])
+
+            results = routine(self, *tensors)
+            if not is_stock:  # A stock module's programs are the same at every call.
+                runner.requests[call] = list(self.survey.found)
+            if _is_pure(self.survey.found):
+                replay.learn(on, arguments, results)
+            return results
+
+    def sum(self, job: Job, *tensors: Tensor | None) -> list[Tensor]:
         """The sum over all tasks, for a job that returns sums over its own."""
         if self.share is None:
             return [functools.reduce(torch.add, column) for column in zip(*self._by_chunk(job, *tensors), strict=True)]
         sums = self._own_part(self.share).sum(job, *tensors)
         return ranks.total(sums if self.share.stop > self.share.start else list(map(torch.zeros_like, sums)))
 
-    def rows(self, job: Job, *tensors: Tensor) -> list[Tensor]:
+    def rows(self, job: Job, *tensors: Tensor | None) -> list[Tensor]:
         """A row for each task, for a job that returns the rows of its own."""
         if self.share is None:
             return [torch.cat(column) for column in zip(*self._by_chunk(job, *tensors), strict=True)]
@@ -72,7 +116,7 @@ class Workload:
         """A rank with no task computes one all the same, to learn the shapes of the results."""
         return replace(self, inputs=self.inputs.take(slice(share.start, max(share.stop, share.start + 1))), share=None)
 
-    def _by_chunk(self, job: Job, *tensors: Tensor) -> list[Sequence[Tensor]]:
+    def _by_chunk(self, job: Job, *tensors: Tensor | None) -> list[Sequence[Tensor]]:
         """The results of `job` on each chunk of tasks, in order."""
         device = self.inputs.keys.device
         while True:
@@ -87,7 +131,7 @@ class Workload:
                         raise
                     self.runner.largest_chunk = chunk // 2
 
-    def _map(self, job: Job, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    def _map(self, job: Job, tensors: Sequence[Tensor | None]) -> list[Sequence[Tensor]]:
         runner = self.runner
         if runner.traces is None:
             return self._in_turn(job, (self.inputs, tensors), self.survey.find)
@@ -108,7 +152,7 @@ class Workload:
             return results
         return self._in_turn(job, arguments, self.survey.find)
 
-    def _first_time(self, call: Key, job: Job, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+    def _first_time(self, call: Key, job: Job, tensors: Sequence[Tensor | None]) -> list[Sequence[Tensor]]:
         """Tracing is not safe beside other threads or inside a capture, so a chunk of each size first runs alone."""
         found: Found = {}
         batches = self._batches(self.inputs, lambda request: found.setdefault(request, self.survey.find(request)))
@@ -116,7 +160,7 @@ class Workload:
         # Rounding depends on the number of threads, and a resumed run must repeat this call exactly.
         with share_of_cores(side_by_side_later) as is_share:
             done = {batch: job(batch, *tensors) for batch in {len(batch): batch for batch in batches}.values()}
-        is_pure = all(traced and traced.programs.all_traced for traced in found.values())
+        is_pure = _is_pure(found)
         self.runner.requests[call], self.runner.is_pure[_variant(call, found)] = list(found), is_pure
         if is_share and not is_pure:
             done.clear()
@@ -144,6 +188,10 @@ class Workload:
         starts = range(0, len(inputs.keys), self.chunk)
         chunks = [inputs.take(slice(start, start + self.chunk)) for start in starts] if len(starts) > 1 else [inputs]
         return [Batch(self.network, self.partition, find, chunk) for chunk in chunks]
+
+
+def _is_pure(found: Found) -> bool:
+    return all(traced and traced.programs.all_traced for traced in found.values())
 
 
 def _variant(call: Key, found: Found) -> Key:

@@ -1,7 +1,8 @@
 """A model with all that it takes to adapt it. Both the learner and the predictor stand on this."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,12 +13,15 @@ from flatshot.core.devices import send
 from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec
-from flatshot.engine import Engine, Loss, Network, Workload, state
+from flatshot.core.torch_internals import below_autograd, flatten_all
+from flatshot.engine import Assignment, Engine, Loss, Memo, Network, Workload, state
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.methods.bilevel import Bilevel
 from flatshot.methods.inspection import first_episodes
 from flatshot.methods.meta_model import MetaModel
 from flatshot.methods.method import Method
+
+_STEPS_KEYED_AT_ONCE = 32
 
 
 class Owner(Protocol):
@@ -30,6 +34,7 @@ class Owner(Protocol):
     engine: Engine
     seed: int
     steps_taken: int
+    memo: Memo
 
 
 class Prepared(NamedTuple):
@@ -38,7 +43,7 @@ class Prepared(NamedTuple):
     theta: Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class Adaptable:
     """`dataclasses.replace` gives the same layers under another method, norm or engine."""
 
@@ -47,13 +52,17 @@ class Adaptable:
     loss: Loss
     norm: str
     engine: Engine
-    key: int
-    """The root of the tasks' dropout masks and other draws."""
+    seed: int
+    step: int
+    """With the seed, it decides the tasks' dropout masks and other draws."""
+    _memo: Memo = field(default_factory=Memo, init=False)
 
     @classmethod
-    def of(cls, owner: Owner) -> "Adaptable":
-        key = prng.root(owner.seed, "dropout", owner.steps_taken)
-        return cls(owner.meta_model, owner.method, owner.loss, owner.norm, owner.engine, key)
+    def of(cls, owner: Owner, norm: str | None = None) -> "Adaptable":
+        meta_model, norm = owner.meta_model, norm or owner.norm
+        adaptable = cls(meta_model, owner.method, owner.loss, norm, owner.engine, owner.seed, owner.steps_taken)
+        adaptable._memo = owner.memo
+        return adaptable
 
     @property
     def device(self) -> torch.device:
@@ -61,7 +70,8 @@ class Adaptable:
 
     def keys(self, tasks: int) -> Tensor:
         """The key of each task, on the host."""
-        return prng.derive(self.key, torch.arange(tasks))
+        run, place = divmod(self.step, _STEPS_KEYED_AT_ONCE)
+        return _keys_of_run(self.seed, run, tasks)[place]
 
     def network(self, *, training: bool) -> Network:
         return Network(self.meta_model, self.loss, self.norm, training, self.meta_model.frozen_norms)
@@ -95,27 +105,51 @@ class Adaptable:
         """
         if not isinstance(episodes, Episodes):
             raise FlatshotError(f"expected flatshot.Episodes, not a {type(episodes).__name__}; tasks have .sample(n)")
-        if trains and episodes.requires_grad:
-            raise FlatshotError(
-                "the episodes require a gradient, which would not be given; make whatever computed them a part of the "
-                "model, or detach them"
-            )
-        episodes, everyone = self.own(episodes), members or [self]
-        device, each = episodes.support_y.device, len(episodes) // len(everyone)
-        self.inspect(episodes)
-        problem = Bilevel.of(self.meta_model, self.method, episodes.count_ways() if self.method.needs_classes else 0)
-        network = self.network(training=training)
-        networks = [member.network(training=training) for member in members] or [network]
-        state.shorten_embeddings([layer for own in networks for layer in own.layers])
-        workload = self.engine.prepare(
-            network,
-            problem.partition,
-            episodes,
-            send(torch.cat([member.keys(each) for member in everyone]), device),
-            trial=problem.trial(differentiated=training or differentiated),
-            trains=trains,
-            members=torch.arange(len(episodes), device=device) // each if members else None,
-        )
-        with torch.no_grad():
-            rows = [problem.theta.flatten(own.tensors) for own in networks]
-            return Prepared(problem, workload, torch.stack(rows) if members else rows[0])
+        answers = self._memo.about((self.meta_model, self.loss))
+        like = answers.get("like", self.meta_model.first_trainable)
+        episodes.require_real_examples()
+        if not episodes.suits(like):
+            if trains and episodes.requires_grad:
+                raise FlatshotError(
+                    "the episodes require a gradient, which would not be given; make whatever computed them a part of "
+                    "the model, or detach them"
+                )
+            episodes = self.own(episodes)
+        if self.loss.spec is None:
+            self.inspect(episodes)
+            answers = self._memo.about((self.meta_model, self.loss))
+        method, differentiated = self.method, training or differentiated
+        ways = episodes.count_ways() if method.needs_classes else 0
+
+        def pose() -> tuple[Bilevel, Assignment]:
+            self.inspect(episodes)
+            problem, network = Bilevel.of(self.meta_model, method, ways), self.network(training=training)
+            trial = problem.trial(differentiated=differentiated)
+            return problem, Assignment(self.engine, network, problem.partition, episodes, trial=trial, trains=trains)
+
+        question = method, ways, self.norm, training, differentiated, trains, self.engine.circumstances(episodes)
+        # The user's own choice of what adapts may read anything.
+        problem, assignment = answers.get(question, pose) if method.adapts.is_built_in else pose()
+        if not members:
+            theta = _theta(problem, assignment.network)
+            return Prepared(problem, assignment.workload(episodes, send(self.keys(len(episodes)), like.device)), theta)
+        each = len(episodes) // len(members)
+        theta = torch.stack([_theta(problem, member.network(training=training)) for member in members])
+        keys = send(torch.cat([member.keys(each) for member in members]), like.device)
+        workload = assignment.workload(episodes, keys, torch.arange(len(episodes), device=like.device) // each)
+        return Prepared(problem, workload, theta)
+
+
+def _theta(problem: Bilevel, network: Network) -> Tensor:
+    state.shorten_embeddings(network)
+    with below_autograd():
+        return flatten_all([network.tensors[name] for name in problem.theta.names])
+
+
+@functools.lru_cache(maxsize=128)
+def _keys_of_run(seed: int, run: int, tasks: int) -> Sequence[Tensor]:
+    """For each of a run of steps. To derive those of one step would take as long."""
+    steps = range(run * _STEPS_KEYED_AT_ONCE, (run + 1) * _STEPS_KEYED_AT_ONCE)
+    with torch.inference_mode(False), torch.device("cpu"):
+        roots = torch.tensor([[prng.root(seed, "dropout", step)] for step in steps])
+        return prng.derive(roots, torch.arange(tasks)).unbind()

@@ -52,8 +52,7 @@ class Adaptation:
     """The `InnerLoop` that a method's parts see."""
 
     def __init__(self, problem: Bilevel, theta: Tensor, batch: Batch, steps: int) -> None:
-        meta_model, method, sections = batch.network.module, problem.method, problem.sections
-        assert isinstance(meta_model, MetaModel)
+        meta_model, method, sections = MetaModel.of(batch.network), problem.method, problem.sections
         self.steps, self.inner_lr, self.support = steps, method.inner_lr, batch.support
         self._problem, self._method, self._meta_model, self._batch = problem, method, meta_model, batch
         self._theta, self._adapted = theta, problem.partition.adapted

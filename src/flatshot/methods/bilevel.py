@@ -8,11 +8,12 @@ from torch import Tensor
 
 from flatshot.core.errors import FlatshotError
 from flatshot.engine import Layout, Partition, Trial
+from flatshot.engine.replay import constant
 from flatshot.methods.directions import names_a_bias
 from flatshot.methods.heads import Prototypes
 from flatshot.methods.inner_losses import TaskLoss
 from flatshot.methods.meta_model import HEAD_ADVICE, MetaModel
-from flatshot.methods.method import Method
+from flatshot.methods.method import IN_LOOP, OUTSIDE, Method
 from flatshot.methods.objectives import Prediction, QueryLoss, SupportLoss
 from flatshot.methods.part_tensors import shapes_for
 from flatshot.methods.sections import Sections
@@ -46,6 +47,13 @@ class Bilevel:
                 )
         return problem
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.method, self.sections, self.ways))
+
     def suits_ways(self, meta_model: MetaModel, role: str) -> bool:
         """Whether the tensors of the part in this role serve a head that is resized to `ways`."""
         part, method = self.method.parts[role], self.method
@@ -61,6 +69,11 @@ class Bilevel:
     @functools.cached_property
     def partition(self) -> Partition:
         return Partition(self.sections.adapted_for(self.ways if self.method.starts_head else 0), self.sections.shared)
+
+    @functools.cached_property
+    def is_built_in(self) -> bool:
+        """Whether all that runs outside the tasks is flatshot's own Python, which reads nothing but its settings."""
+        return all(self.method.parts[role].is_built_in for role in (*IN_LOOP, *OUTSIDE))
 
     def support_loss(self, step: int = 0, minibatch: int | None = None) -> SupportLoss:
         method = self.method
@@ -90,4 +103,4 @@ class Bilevel:
 def biases(layout: Layout, device: torch.device) -> Tensor:
     """Which entries of a flat vector are biases."""
     pieces = zip(layout.names, layout.sizes, strict=True)
-    return torch.cat([torch.full((size,), names_a_bias(name)) for name, size in pieces]).to(device)
+    return constant(torch.cat([torch.full((size,), names_a_bias(name)) for name, size in pieces]).to(device))

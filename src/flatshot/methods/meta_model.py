@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from flatshot.core.episodes import Nested
 from flatshot.core.errors import FlatshotError, require_known
-from flatshot.engine import Layout, call
+from flatshot.engine import Layout, Network, call
 from flatshot.engine.losses import Structured
 from flatshot.engine.network import is_tracking_norm
 from flatshot.methods.context import is_norm
@@ -73,6 +73,11 @@ class MetaModel(nn.Module):
         for addition in (self.co_learner, self.context, self.reader, self.parts):
             if addition is not None:
                 addition.to(self.first_trainable())
+
+    @classmethod
+    def of(cls, network: Network) -> Self:
+        assert isinstance(network.module, cls)
+        return network.module
 
     def decisions(self) -> dict[str, Any]:
         """What running the model has settled, as a run keeps it."""
@@ -183,6 +188,11 @@ class MetaModel(nn.Module):
         own = self.parts[role]
         assert isinstance(own, PartTensors)
         return own
+
+    @property
+    def has_learned_layers(self) -> bool:
+        """Whether any part has built a module."""
+        return any(isinstance(own.learned, nn.Module) for own in self.parts.values())
 
     @contextmanager
     def bare(self) -> Iterator[None]:

@@ -31,7 +31,7 @@ class PartFunction:
         return self.compute(task, self.lent(task))
 
     def lent(self, task: Task) -> Any:
-        return _meta_model(task).lend(self.role, self.part, task.tensors)
+        return MetaModel.of(task.network).lend(self.role, self.part, task.tensors)
 
     def compute(self, task: Task, part: Any) -> Tensor:
         raise NotImplementedError
@@ -45,7 +45,7 @@ class StateAfter:
 
     def __call__(self, task: Task) -> Tensor:
         self.function.compute(task, part := self.function.lent(task))
-        return flat_state(part, _meta_model(task).tensors_of(self.function.role).state)
+        return flat_state(part, MetaModel.of(task.network).tensors_of(self.function.role).state)
 
 
 @dataclass(frozen=True)
@@ -181,9 +181,3 @@ class HeadStart(PartFunction):
         with task.network.running_method(task.key):
             weight, bias = part.checked_start(support)
         return torch.cat([weight.flatten(), torch.where(support.one_hot.any(0), bias, _IMPOSSIBLE)])
-
-
-def _meta_model(task: Task) -> MetaModel:
-    meta_model = task.network.module
-    assert isinstance(meta_model, MetaModel)
-    return meta_model

@@ -1,6 +1,6 @@
 """The outer loss F(θ) and the outer direction, which always comes from the whole meta-batch however that is split."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,14 +10,14 @@ from torch import Tensor
 from flatshot.core import prng
 from flatshot.core.devices import send
 from flatshot.core.errors import FlatshotError
-from flatshot.engine import Batch, Layout, Weights, Workload
+from flatshot.engine import Batch, Layout, Network, Weights, Workload
 from flatshot.engine.graph_nodes import nodes_behind, stray_leaf
 from flatshot.methods.adaptation import QUERY_DRAW, Adaptation
 from flatshot.methods.bilevel import Bilevel, biases
 from flatshot.methods.meta_model import MetaModel
 from flatshot.methods.method import IN_LOOP, IN_TASK, Method
 from flatshot.methods.objectives import QueryLoss
-from flatshot.methods.part_tensors import flat_state
+from flatshot.methods.part_tensors import AnyPart, flat_state
 from flatshot.methods.parts import Part, require_shape
 from flatshot.methods.rows import differences, spread, value_of
 
@@ -30,20 +30,25 @@ _STRAY_PARAMETER = (
 
 class OuterStep(NamedTuple):
     loss: Tensor
-    gradient: Tensor
     direction: Tensor
     """What the optimiser gets in place of the gradient."""
     state_changes: dict[str, Tensor]
     """For each role whose part has state, what is added to that, as one vector."""
+    summary: Tensor
+    """The loss and the gradient's squared norm."""
+    total: Tensor
+    """A scalar that is finite only if the whole step is."""
 
-    @property
-    def total(self) -> Tensor:
-        """A scalar that is finite only if the whole step is."""
-        return sum((each.sum() for each in self.state_changes.values()), self.loss + self.direction.sum())
+    @classmethod
+    def of(cls, loss: Tensor, gradient: Tensor, direction: Tensor, changes: dict[str, Tensor]) -> "OuterStep":
+        total = sum((each.sum() for each in changes.values()), loss + direction.sum())
+        return cls(loss, direction, changes, torch.stack([loss, gradient @ gradient]), total)
 
-    def rows(self) -> list["OuterStep"]:
-        """Each member's, from that of a population."""
-        return [OuterStep(*row, {}) for row in zip(self.loss, self.gradient, self.direction, strict=True)]
+
+class _Pass(NamedTuple):
+    loss: Tensor
+    gradient: Tensor
+    state_changes: dict[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -60,12 +65,12 @@ class OuterLoss:
     varied: tuple[str, ...] = ()
 
     def __call__(
-        self, batch: Batch, theta: Tensor, table: Tensor, early_share: Tensor | None = None
+        self, batch: Batch, theta: Tensor, table: Tensor | None, early_share: Tensor | None
     ) -> tuple[Tensor, ...]:
         with torch.set_grad_enabled(self.differentiate):
             problem, theta = self.problem, theta.detach().requires_grad_()
-            if (members := batch.members) is not None:
-                problem = replace(problem, method=spread(problem.method, self.varied, table[members]))
+            if (members := batch.members) is not None and table is not None:
+                problem = replace(problem, method=spread(problem.method, self.varied, table.index_select(0, members)))
             own_theta = theta if members is None else theta.index_select(0, members)
             loop = Adaptation(problem, own_theta, batch, problem.method.inner_steps)
             losses = self._losses(problem.method, loop, batch, early_share)
@@ -76,7 +81,8 @@ class OuterLoss:
                 raise FlatshotError(_STRAY_PARAMETER)
             (gradient,) = torch.autograd.grad(total, theta, torch.ones_like(total))
         states = loop.states()
-        changes = ((states[role] - _state_of(role, batch)).sum(0) for role in _roles_with_state(problem.method))
+        roles = _roles_with_state(problem.method)
+        changes = ((states[role] - _state_of(role, batch.network, batch.constants)).sum(0) for role in roles)
         return total.detach(), gradient, *changes
 
     def _losses(self, method: Method, loop: Adaptation, batch: Batch, early_share: Tensor | None) -> Tensor:
@@ -101,11 +107,10 @@ def _roles_with_state(method: Method) -> list[str]:
     return [role for role in (*IN_LOOP, *IN_TASK) if method.parts[role].has_state]
 
 
-def _state_of(role: str, batch: Batch) -> Tensor:
-    """From the batch's own tensors, which a CUDA graph replays with new values."""
-    meta_model = batch.network.module
-    assert isinstance(meta_model, MetaModel)
-    return torch.cat([batch.constants[f"parts.{role}.{name}"].flatten() for name in meta_model.tensors_of(role).state])
+def _state_of(role: str, network: Network, constants: Mapping[str, Tensor]) -> Tensor:
+    """From a workload's own tensors, which have new values when it is replayed."""
+    names = MetaModel.of(network).tensors_of(role).state
+    return torch.cat([constants[f"parts.{role}.{name}"].flatten() for name in names])
 
 
 class MetaBatch:
@@ -119,10 +124,10 @@ class MetaBatch:
         self._varied = differences(members) if members else ()
 
     def loss(self, theta: Tensor) -> Tensor:
-        return self._mean(theta, self.problem.query_loss, differentiate=False)[0]
+        return self._objective(theta).mean(theta, self.problem.query_loss, differentiate=False)[0]
 
     def loss_and_gradient(self, theta: Tensor, query_loss: QueryLoss | None = None) -> tuple[Tensor, Tensor]:
-        loss, gradient, *_ = self._mean(theta, query_loss or self.problem.query_loss)
+        loss, gradient, *_ = self._objective(theta).mean(theta, query_loss or self.problem.query_loss)
         return loss, gradient
 
     def by_head(self, theta: Tensor) -> list[tuple[Tensor, Tensor]]:
@@ -130,11 +135,62 @@ class MetaBatch:
         whole = self.problem.query_loss
         return [self.loss_and_gradient(theta, term) for term in whole.terms(whole.co_weight)]
 
-    def outer_step(self, theta: Tensor) -> OuterStep:
-        """A perturbed θ reruns the whole inner loop. The parts' states go on from the pass at θ itself."""
-        method, passes = self.problem.method, []
+    def outer_steps(self, theta: Tensor) -> list[OuterStep]:
+        """Each member's, or the only one."""
+        # The user may have hooked or replaced a layer that a part has built.
+        is_known = self._workload.network.is_stock or not MetaModel.of(self._workload.network).has_learned_layers
+        routine = _Stepping(self.problem, self._varied, is_repeatable=self.problem.is_built_in and is_known)
+        steps: list[OuterStep] = self._workload.run(routine, theta, *self._settings(theta))
+        return steps
+
+    def _objective(self, like: Tensor) -> "_Objective":
+        return _Objective(self.problem, self._varied, self._workload, *self._settings(like))
+
+    def _settings(self, like: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """The `table` and the `early_share` of `OuterLoss`."""
+        method, table, early_share = self.problem.method, None, None
         if self._varied:
-            method = spread(method, self._varied, self._table(theta))
+            rows = [[value_of(member, setting) for setting in self._varied] for member in self._members]
+            table = send(torch.tensor(rows, dtype=like.dtype), like.device)
+        if self._step < method.multi_step:
+            early_share = like.new_full((), (1 - self._step / method.multi_step) / method.inner_steps)
+        return table, early_share
+
+
+class _Stepping(NamedTuple):
+    """A routine: the outer step of each row of θ. All that changes from step to step is among its arguments."""
+
+    problem: Bilevel
+    varied: tuple[str, ...]
+    is_repeatable: bool
+
+    def __call__(self, workload: Workload, theta: Tensor, *settings: Tensor | None) -> list[OuterStep]:
+        (loss, gradient, changes), direction = _Objective(self.problem, self.varied, workload, *settings).follow(theta)
+        if theta.ndim == 1:
+            return [OuterStep.of(loss, gradient, direction, changes)]
+        return [OuterStep.of(*row, {}) for row in zip(loss, gradient, direction, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Objective:
+    """F on one workload."""
+
+    problem: Bilevel
+    varied: tuple[str, ...]
+    workload: Workload
+    table: Tensor | None
+    early_share: Tensor | None
+
+    def mean(self, theta: Tensor, query_loss: QueryLoss, *, differentiate: bool = True) -> list[Tensor]:
+        job = OuterLoss(self.problem, query_loss, differentiate, self.varied)
+        tasks_each = len(self.workload.inputs.keys) // theta.shape[:-1].numel()
+        return [total / tasks_each for total in self.workload.sum(job, theta, self.table, self.early_share)]
+
+    def follow(self, theta: Tensor) -> tuple[_Pass, Tensor]:
+        """The pass at θ, from which the parts' states go on, and the direction. A perturbed θ reruns the inner loop."""
+        method, passes = self.problem.method, []
+        if self.table is not None:
+            method = spread(method, self.varied, self.table)
 
         def gradient_at(point: Tensor) -> Tensor:
             if point.requires_grad:
@@ -142,53 +198,37 @@ class MetaBatch:
             passes.append(self._pass(point))
             return passes[-1].gradient
 
-        outer = self._meta_model.lend("outer", method.outer, self._workload.inputs.constants)
+        outer = self._lent("outer", method.outer)
         direction = outer.follow(gradient_at, theta, biases(self.problem.sections.movable, theta.device))
         if direction.requires_grad:
             raise FlatshotError(_STRAY_PARAMETER)
-        first = passes[0]
-        return first._replace(direction=direction, state_changes=first.state_changes | self._change("outer", outer))
+        return passes[0]._replace(state_changes=passes[0].state_changes | self._change("outer", outer)), direction
 
-    def _pass(self, theta: Tensor) -> OuterStep:
+    def _pass(self, theta: Tensor) -> _Pass:
         method, whole = self.problem.method, self.problem.query_loss
         roles = _roles_with_state(method)
         if not method.co_mode.needs_both_terms:
-            loss, gradient, *changes = self._mean(theta, whole)
-            return OuterStep(loss, gradient, gradient, dict(zip(roles, changes, strict=True)))
+            loss, gradient, *changes = self.mean(theta, whole)
+            return _Pass(loss, gradient, dict(zip(roles, changes, strict=True)))
         own_term, co_term = whole.terms(whole.co_weight)
-        loss, own, *changes = self._mean(theta, own_term)
-        co_loss, co = self.loss_and_gradient(theta, co_term)
-        inputs = self._workload.inputs
-        co_mode = self._meta_model.lend("co_mode", method.co_mode, inputs.constants)
-        key = prng.derive(inputs.keys[0], _COOPERATION_STREAM)
+        loss, own, *changes = self.mean(theta, own_term)
+        co_loss, co, *_ = self.mean(theta, co_term)
+        co_mode = self._lent("co_mode", method.co_mode)
+        key = prng.derive(self.workload.inputs.keys[0], _COOPERATION_STREAM)
         gradient = co_mode.combine(own, co, _outside_co_learner(self.problem.theta, theta), key)
         require_shape(gradient, own.shape, f"{co_mode.kind}.combine")
         state_changes = dict(zip(roles, changes, strict=True)) | self._change("co_mode", co_mode)
-        return OuterStep(loss + co_loss, gradient, gradient, state_changes)
+        return _Pass(loss + co_loss, gradient, state_changes)
 
-    @property
-    def _meta_model(self) -> MetaModel:
-        meta_model = self._workload.network.module
-        assert isinstance(meta_model, MetaModel)
-        return meta_model
+    def _lent(self, role: str, part: AnyPart) -> AnyPart:
+        return MetaModel.of(self.workload.network).lend(role, part, self.workload.inputs.constants)
 
     def _change(self, role: str, part: Part) -> dict[str, Tensor]:
         if not part.has_state:
             return {}
-        before = self._meta_model.tensors_of(role).state
-        return {role: flat_state(part, before) - Layout.of(before, before).flatten(before)}
-
-    def _table(self, like: Tensor) -> Tensor:
-        rows = [[value_of(method, setting) for setting in self._varied] for method in self._members]
-        return send(torch.tensor(rows, dtype=like.dtype), like.device)
-
-    def _mean(self, theta: Tensor, query_loss: QueryLoss, *, differentiate: bool = True) -> list[Tensor]:
-        method, arguments = self.problem.method, [theta, self._table(theta)]
-        if self._step < method.multi_step:
-            arguments.append(theta.new_full((), (1 - self._step / method.multi_step) / method.inner_steps))
-        sums = self._workload.sum(OuterLoss(self.problem, query_loss, differentiate, self._varied), *arguments)
-        tasks_each = len(self._workload.inputs.keys) // max(1, len(self._members))
-        return [total / tasks_each for total in sums]
+        network, constants = self.workload.network, self.workload.inputs.constants
+        like = MetaModel.of(network).tensors_of(role).state
+        return {role: flat_state(part, like) - _state_of(role, network, constants)}
 
 
 def _outside_co_learner(layout: Layout, like: Tensor) -> Tensor:

@@ -59,7 +59,7 @@ def evaluate(
         if metric == "loss" and learner.loss.is_users_own:
             raise FlatshotError("more ways than were trained cannot be scored by your own loss; name a metric")
         norm = norm or ("running" if learner.norm == "running" else "support")
-    adaptable = dataclasses.replace(Adaptable.of(learner), norm=norm or learner.norm)
+    adaptable = Adaptable.of(learner, norm)
     if isinstance(tasks, Episodes):
         batches, episodes = iter([tasks]), len(tasks)
     else:

@@ -18,6 +18,7 @@ from flatshot.core.errors import require_count, require_known
 from flatshot.core.torch_internals import copy_all, lerp_all
 from flatshot.datasets.tasks import Tasks
 from flatshot.training.evaluation import Evaluation
+from flatshot.training.optimizers import take_step
 from flatshot.training.stepping import Step
 from flatshot.training.trainable import Trainable, default_schedule
 
@@ -87,13 +88,13 @@ class Fit:
         return self.step % self.plan.period == 0 or self.step == self.plan.steps
 
     def advance(self, step: Step, *, checks: bool) -> None:
-        learner, outer = step.learner, step.outer
+        learner = step.learner
         learner.zero_grad()
         (step.accumulate if checks else step.accumulate_unchecked)()
         self._step_optimizer(learner)
         learner.episodes_seen += self.plan.meta_batch
         self.step += 1
-        self._recent.append(torch.stack([outer.loss, outer.gradient @ outer.gradient]))
+        self._recent.append(step.outer.summary)
         if self.plan.average:
             weights = [parameter.detach() for parameter in learner.parameters()]
             self._averaged = self._averaged or [tensor.clone() for tensor in weights]
@@ -111,19 +112,12 @@ class Fit:
             copy_all(weights, own)
 
     def _step_optimizer(self, learner: Trainable) -> None:
-        schedule, groups = self.plan.schedule or default_schedule(learner), learner.optimizer.param_groups
-        if not isinstance(schedule, str):
-            learner.optimizer.step()
+        schedule, optimizer = self.plan.schedule or default_schedule(learner), learner.optimizer
+        if isinstance(schedule, str):
+            take_step(optimizer, SCHEDULES[schedule](self.step / self.plan.steps))
+        else:
+            take_step(optimizer)
             schedule.step()
-            return
-        rates = [group["lr"] for group in groups]
-        try:
-            for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = rate * SCHEDULES[schedule](self.step / self.plan.steps)
-            learner.optimizer.step()
-        finally:
-            for group, rate in zip(groups, rates, strict=True):
-                group["lr"] = rate
 
     def validate_start(self, learner: Trainable, validate: Tasks, start: dict[str, Tensor]) -> None:
         """Let the weights that training began with compete, before the first step or on resuming."""

@@ -1,7 +1,6 @@
 """The learner: a model and a method, ready to train and to evaluate."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -18,7 +17,7 @@ from flatshot.core.errors import FlatshotError, require_count, require_known
 from flatshot.core.inputs import InputSpec, UnknownInputs
 from flatshot.core.turns import Turns
 from flatshot.datasets import Tasks
-from flatshot.engine import NORMS, Engine, Loss, LossFunction
+from flatshot.engine import NORMS, Engine, Loss, LossFunction, Memo
 from flatshot.methods import Method
 from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.meta_model import MetaModel
@@ -31,7 +30,7 @@ from flatshot.training import evaluating, trainable
 from flatshot.training.evaluation import Evaluation
 from flatshot.training.fitting import Fit, Plan
 from flatshot.training.loop import fit_together
-from flatshot.training.optimizers import MakesOptimizer, OuterOptimizer
+from flatshot.training.optimizers import MakesOptimizer, OuterOptimizer, take_step
 from flatshot.training.scores import METRICS, MetricFunction
 from flatshot.training.stepping import Step
 from flatshot.training.trainable import Trainable
@@ -93,7 +92,7 @@ class Learner(Trainable):
             self.meta_model = MetaModel(model, self.method, head, co_learner)
         self.loss, self.norm, self.seed, self.engine = Loss(loss).attach(model), norm, seed, engine or Engine()
         self.metric, self.trained_classes, self.history = metric, [], []
-        self._has_own_co_learner, self._adapting = co_learner is not None, Turns()
+        self._has_own_co_learner, self._adapting, self.memo = co_learner is not None, Turns(), Memo()
         self._outer = OuterOptimizer(optimizer, outer_lr, self, model)
         if self.engine.distributed:
             self.load_state_dict(ranks.from_first(lambda: {key: each.cpu() for key, each in self.state_dict().items()}))
@@ -129,7 +128,7 @@ class Learner(Trainable):
         """One outer step on a meta-batch: clear the gradients, `backward`, and the optimiser. Returns the loss."""
         self.zero_grad()
         loss = self.backward(episodes)
-        self.optimizer.step()
+        take_step(self.optimizer)
         return loss
 
     def outer_loss(self, episodes: Episodes) -> Tensor:
@@ -187,8 +186,7 @@ class Learner(Trainable):
         Returns:
             The `[tasks, queries, ...]` outputs.
         """
-        adaptable = replace(Adaptable.of(self), norm=norm or self.norm)
-        return evaluating.after_adapting(adaptable, episodes, inner_steps, predict_with)
+        return evaluating.after_adapting(Adaptable.of(self, norm), episodes, inner_steps, predict_with)
 
     @torch.inference_mode(False)
     def adapt(self, examples: Any, y: Iterable[Any] | None = None, *, predict_with: str = "head") -> Predictor:

@@ -1,12 +1,13 @@
 """Keeps the outer optimiser holding every parameter that is meant to train."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flatshot.core.errors import FlatshotError, require_rate
+from flatshot.core.torch_internals import step_as_fused_adam
 from flatshot.methods import Solver
 
 MakesOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
@@ -34,17 +35,33 @@ class OuterOptimizer:
             self._optimizer = kind(parameters, rate, **{"fused": True} if can_fuse else {})
         return self._optimizer
 
-    def keep_whole(self, parameters: dict[str, nn.Parameter]) -> None:
-        """Follow any of these that is new or unfrozen, or refuse it if the user's optimiser lacks it."""
+    def keep_whole(self, tensors: Mapping[str, Tensor]) -> None:
+        """Follow any parameter among these that is new or unfrozen, or refuse it if the user's optimiser lacks it."""
         known = set(map(id, self._trainable_so_far))
-        trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-        if not (added := {name: parameter for name, parameter in trainable.items() if id(parameter) not in known}):
+        if known.issuperset([id(tensor) for tensor in tensors.values() if tensor.requires_grad]):
             return
+        parameters = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
+        trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+        added = {name: parameter for name, parameter in trainable.items() if id(parameter) not in known}
         if self._optimizer is not None and self.is_users_own:
             _require_held(self._optimizer, added)
         elif self._optimizer is not None:
             _follow(self._optimizer, list(parameters.values()))
         self._trainable_so_far = list(trainable.values())
+
+
+def take_step(optimizer: Optimizer, factor: float | None = None) -> None:
+    """`optimizer.step()`, with each learning rate times `factor` for this once."""
+    groups = [] if factor is None else optimizer.param_groups
+    rates = [group["lr"] for group in groups]
+    try:
+        for group in groups:
+            group["lr"] = group["lr"] * factor
+        if not step_as_fused_adam(optimizer):
+            optimizer.step()
+    finally:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
 
 
 def _adopt(optimizer: Optimizer | MakesOptimizer, learner: nn.Module, model: nn.Module) -> Optimizer:

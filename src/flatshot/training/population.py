@@ -9,7 +9,6 @@ from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets.tasks import Tasks
 from flatshot.engine import state
-from flatshot.engine.runtime.precision import arithmetic
 from flatshot.engine.tracing.survey import Request
 from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.outer import MetaBatch
@@ -68,8 +67,7 @@ class Population:
             return [Step.of(member, episodes[place * each :][:each]) for place, member in enumerate(self.members)]
         problem, workload, theta = Adaptable.of(leader).prepare(episodes, training=True, trains=True, members=members)
         batch = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
-        with arithmetic(leader.engine.precision, theta.device):
-            outer = batch.outer_step(theta).rows()
+        outer = batch.outer_steps(theta)
         return [
             Step(member, problem.theta, outer[place], workload, place * each)
             for place, member in enumerate(self.members)

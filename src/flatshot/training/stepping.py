@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flatshot.core.episodes import Episodes, Examples, map_tensors
 from flatshot.core.errors import DivergedError
-from flatshot.core.torch_internals import copy_all
+from flatshot.core.torch_internals import copy_all, unflatten_as
 from flatshot.engine import Layout, Network, Workload, state
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.engine.snapshot import Snapshot
@@ -19,7 +19,7 @@ from flatshot.methods.outer import MetaBatch, OuterStep
 from flatshot.training.trainable import Trainable
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """Computing it has changed nothing. `task` is the first of the learner's own in the workload."""
 
@@ -31,9 +31,8 @@ class Step:
 
     @classmethod
     def of(cls, learner: Trainable, episodes: Episodes) -> "Step":
-        with arithmetic(learner.engine.precision, learner.device):
-            problem, workload, theta = Adaptable.of(learner).prepare(episodes, training=True, trains=True)
-            outer = MetaBatch(problem, workload, learner.steps_taken).outer_step(theta)
+        problem, workload, theta = Adaptable.of(learner).prepare(episodes, training=True, trains=True)
+        (outer,) = MetaBatch(problem, workload, learner.steps_taken).outer_steps(theta)
         return cls(learner, problem.theta, outer, workload)
 
     @property
@@ -43,7 +42,7 @@ class Step:
 
     def accumulate(self) -> None:
         """Add the direction to each `.grad`, and advance the states of layers and parts, unless it has diverged."""
-        total, gradients = self.outer.total, self._gradients(self.outer.direction)
+        total = self.outer.total
         if not self.can_run_ahead:
             self._require_finite(total)
             self._advance_layers()
@@ -54,7 +53,7 @@ class Step:
                 self._advance_layers()
                 self._require_finite(total)
                 undo.pop_all()
-        self._add(gradients, self.outer.state_changes)
+        self._add(self.outer.direction, self.outer.state_changes)
 
     def accumulate_unchecked(self) -> None:
         """For a caller who will check `outer.total` later, and can undo this."""
@@ -63,7 +62,7 @@ class Step:
             lambda tensor: tensor.nan_to_num(0, 0, 0), (self.outer.direction, self.outer.state_changes)
         )
         self._advance_layers()
-        self._add(self._gradients(direction), changes)
+        self._add(direction, changes)
 
     def _require_finite(self, total: Tensor) -> None:
         learner = self.learner
@@ -73,21 +72,15 @@ class Step:
                 f"look for NaN in the data, lower inner_lr ({learner.method.inner_lr}) or the outer rate, or set clip"
             )
 
-    def _gradients(self, direction: Tensor) -> dict[Tensor, Tensor]:
-        """Each parameter's piece, in memory of its own that is laid out as the parameter's."""
-        parameters, pieces = self._network.tensors, self.layout.unflatten(direction)
-        gradients = {parameters[name]: torch.empty_like(parameters[name]) for name in pieces}
-        copy_all(list(gradients.values()), list(pieces.values()))
-        return gradients
-
-    def _add(self, gradients: dict[Tensor, Tensor], state_changes: dict[str, Tensor]) -> None:
-        learner = self.learner
-        learner._outer.keep_whole(dict(learner.meta_model.named_parameters()))
-        for parameter, gradient in gradients.items():
-            if parameter.grad is None:
-                parameter.grad = gradient
-            else:
-                parameter.grad += gradient
+    def _add(self, direction: Tensor, state_changes: dict[str, Tensor]) -> None:
+        learner, tensors = self.learner, self._network.tensors
+        learner._outer.keep_whole(tensors)
+        parameters = [tensors[name] for name in self.layout.names]
+        for parameter, piece in zip(parameters, unflatten_as(direction.clone(), parameters), strict=True):
+            if parameter.grad is not None:
+                parameter.grad += piece
+            else:  # Fused optimisers need a gradient that is laid out as its parameter.
+                parameter.grad = piece if parameter.is_contiguous() else torch.empty_like(parameter).copy_(piece)
         for role, change in state_changes.items():
             own = learner.meta_model.tensors_of(role).state
             for name, piece in Layout.of(own, own).unflatten(change).items():

@@ -11,7 +11,7 @@ from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec
 from flatshot.datasets import Origin, Tasks
-from flatshot.engine import Engine, Loss
+from flatshot.engine import Engine, Loss, Memo
 from flatshot.methods import Method
 from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.meta_model import MetaModel
@@ -30,6 +30,7 @@ class Trainable(nn.Module, ABC):
     norm: str
     seed: int
     engine: Engine
+    memo: Memo
     steps_taken: int = 0
     episodes_seen: int = 0
     seconds_trained: float = 0.0
@@ -48,6 +49,19 @@ class Trainable(nn.Module, ABC):
     def optimizer(self) -> Optimizer:
         """The outer optimiser. The default one follows the model if a layer is replaced."""
         return self._outer.made_for(self, self.method.solver)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """As any module's. That names each parameter, which takes longer than a small model's step."""
+        if not set_to_none:
+            super().zero_grad(set_to_none)
+            return
+        layers: list[Any] = [self]
+        for layer in layers:
+            if layer is not None:
+                layers += layer._modules.values()
+                for parameter in layer._parameters.values():
+                    if parameter is not None:
+                        parameter.grad = None
 
     @abstractmethod
     def evaluate(self, tasks: Tasks | Episodes, episodes: int = 600) -> Evaluation: ...

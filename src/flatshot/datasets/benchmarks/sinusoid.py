@@ -18,6 +18,10 @@ class SineWaves(Tasks):
     def __init__(self, split: str, shots: int, queries: int, origin: Origin | None = None) -> None:
         self.split, self.shots, self.queries, self.origin = split, shots, queries, origin
 
+    @property
+    def ranked_per_episode(self) -> int:
+        return 0
+
     def draw(self, keys: Tensor) -> Episodes:
         amplitude, phase, x = prng.uniform(keys, 2 + self.shots + self.queries, 1).tensor_split((1, 2), dim=1)
         x = x * 10 - 5

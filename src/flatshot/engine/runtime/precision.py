@@ -23,6 +23,13 @@ def arithmetic(precision: str, device: torch.device) -> AbstractContextManager[N
     return nullcontext() if _IN_FORCE.get() == (precision, device) else _switched(precision, device)
 
 
+def is_exact_on_cpu() -> bool:
+    """Whether `arithmetic` would change nothing for a CPU's operators. To ask takes a tenth as long as to switch."""
+    if torch.is_autocast_enabled("cpu") or any(switch.is_set for switch in _SHARED.values()):
+        return False
+    return all(kernel.fp32_precision in ("none", "ieee") for kernel in _ON_CPU)
+
+
 def rounds_to_tf32() -> bool:
     return bool(_BACKENDS.cuda.matmul.fp32_precision == "tf32")
 

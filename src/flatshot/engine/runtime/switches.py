@@ -15,6 +15,10 @@ class SharedSwitch:
     def __init__(self, switched: Callable[[], AbstractContextManager[Any]]) -> None:
         self._switched, self._users, self._counting, self._undo = switched, 0, threading.Lock(), ExitStack()
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self._users)
+
     def __enter__(self) -> None:
         with self._counting:
             if not self._users:

@@ -1,8 +1,9 @@
 """Runs the user's Python once a call, on one task, and finds the traces that still compute what it does."""
 
+import copy
 import functools
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from flatshot.engine.autotuning.chooser import Chooser
 from flatshot.engine.derivatives import differentiate
 from flatshot.engine.graph_nodes import nodes_behind, stray_leaf, users_function
 from flatshot.engine.keys import Key
-from flatshot.engine.network import Probe, TaskFunction
+from flatshot.engine.network import Network, Probe, TaskFunction
 from flatshot.engine.randomness import keyed_generator
 from flatshot.engine.tracing.programs import Programs, logger
 from flatshot.engine.tracing.tape import BackwardRecorder, Recorder, Tape
@@ -122,18 +123,32 @@ def _shared_programs(
 class Survey:
     """What the module and its loss do in this call. With no `traces` they run as Python, task by task."""
 
-    def __init__(self, probe: Probe, traces: Traces | None, *, trains: bool) -> None:
-        self.traces, self.probe, self._trains = traces, probe, trains
+    def __init__(
+        self, network: Network, probe_of: Callable[[Network], Probe], traces: Traces | None, *, trains: bool
+    ) -> None:
+        self.network, self.traces, self._probe_of, self._trains = network, traces, probe_of, trains
         self.found: dict[Request, Traced | None] = {}
         self._tapes: dict[Request, Tape] = {}
 
+    @functools.cached_property
+    def probe(self) -> Probe:
+        return self._probe_of(self.network)
+
+    @property
+    def _like(self) -> Tensor:
+        """Has the weights' device and dtype."""
+        return next(tensor for tensor in self.network.tensors.values() if tensor.requires_grad)
+
     def find(self, request: Request) -> Traced | None:
         if request not in self.found:
-            tape = None if self.probe.network.is_stock else self.tape(request)
-            self.found[request] = (
-                None if self.traces is None else self.traces.find(request, tape, self.probe.weights[0])
-            )
+            tape = None if self.network.is_stock else self.tape(request)
+            self.found[request] = None if self.traces is None else self.traces.find(request, tape, self._like)
         return self.found[request]
+
+    def having(self, found: Mapping[Request, Traced | None]) -> "Survey":
+        twin = copy.copy(self)
+        twin.found = dict(found)
+        return twin
 
     def tape(self, request: Request) -> Tape:
         if request not in self._tapes and self.traces is not None:
@@ -145,7 +160,7 @@ class Survey:
         return self._tapes[request]
 
     def _record(self, request: Request, *, fused: bool) -> Tape:
-        probe = replace(self.probe, network=self.probe.network.but(fused=fused, keys_each_draw=False))
+        probe = replace(self.probe, network=self.network.but(fused=fused, keys_each_draw=False))
         recorder = Recorder(tensors_in(probe.inputs))
         with torch.set_grad_enabled(request.differentiated), keyed_generator(0, probe.key.device):
             with disable_saved_tensors_hooks(CHECKPOINTING), recorder:
