@@ -1,7 +1,8 @@
 """Fast, exact few-shot meta-learning on PyTorch."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from flatshot.core.lazy import on_first_use
 
 if TYPE_CHECKING:
     from flatshot import analysis, backbones, datasets, methods, models, optim
@@ -77,14 +78,7 @@ _HOMES = {
     "pretrain": "training.pretraining",
     "tune": "experiments.api",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"flatshot.{_HOMES[name]}"), name)
-    if name in __all__:
-        return import_module(f"flatshot.{name}")
-    raise AttributeError(f"module 'flatshot' has no attribute {name!r}")
+__getattr__ = on_first_use(__name__, {name: name for name in __all__} | _HOMES)
 
 
 def __dir__() -> list[str]:

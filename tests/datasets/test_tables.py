@@ -86,7 +86,8 @@ def test_a_file_as_people_save_it_reads_like_the_frame(frame, tmp_path, form):
     ],
 )
 def test_the_delimiter_is_told_from_what_cells_hold(tmp_path, text, columns):
-    assert table_files.read_table(written(tmp_path / "v.txt", text), ["a"]).columns == columns
+    table = table_files.read_table(written(tmp_path / "v.txt", text), ["a"])
+    assert {name: list(cells.distinct) for name, cells in table.columns.items()} == columns
 
 
 @pytest.mark.parametrize(
@@ -393,4 +394,5 @@ def test_extras_are_imported_only_when_used():
 def test_long_codes_in_parquet_keep_their_digits_beside_a_gap(tmp_path):
     codes = [2**60 + 1, None, 2**60 + 2]
     parquet.write_table(pyarrow.table({"code": codes}), tmp_path / "codes.parquet")
-    assert table_files.read_table(tmp_path / "codes.parquet", ["code"]).columns["code"] == [codes[0], "", codes[2]]
+    cells = table_files.read_table(tmp_path / "codes.parquet", ["code"]).columns["code"]
+    assert list(cells.distinct) == [codes[0], "", codes[2]]

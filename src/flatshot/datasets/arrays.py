@@ -83,6 +83,7 @@ def _from_groups(
         spec = replace(spec, target=ClassTarget(classes=tuple(map(str, classes))))
     members = members_of(groups)
     digest, copies = digest_of(examples, targets, members, times), 0
+    times = times.double() if times is not None and times.is_floating_point() else times  # NumPy has no bfloat16.
     if spec.are_pixels or examples.ndim > 3:
         # Groups may share their images by design, as when each is one person's ratings of them.
         group_of = {number: name for name, numbers in members.items() for number in numbers.tolist()}

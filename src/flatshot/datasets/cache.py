@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import pooch
 import torch
 from filelock import FileLock
 from numpy.typing import NDArray
@@ -43,6 +42,8 @@ class Decoded(NamedTuple):
 
 def cache_folder() -> Path:
     """`FLATSHOT_CACHE`, or else a folder in the user's cache directory."""
+    import pooch  # Not above, since a predictor of images would wait for it.
+
     return Path(os.environ.get("FLATSHOT_CACHE") or pooch.os_cache("flatshot") / "decoded").expanduser()
 
 

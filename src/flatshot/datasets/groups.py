@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -13,6 +14,7 @@ from flatshot.core.episodes import Episodes, map_tensors
 from flatshot.core.errors import FlatshotError, require_count
 from flatshot.core.inputs import InputSpec
 from flatshot.datasets.identity import KeyOf
+from flatshot.datasets.ragged import Ragged
 from flatshot.datasets.splitting import (
     ClassSplit,
     EpisodeSize,
@@ -83,22 +85,29 @@ class GroupTasks(Tasks):
         self.ways, self.unit = len(self.labels) or None, data.spec.unit
         self.store, self.targets, self.is_timed = data.store, data.targets, data.times is not None
 
-        members = [data.members[name] for name in groups]
-        cuts = [torch.tensor([min(self.shots, len(rows) - 1)]) for rows in members]
-        if (times := data.times) is not None:
-            members = [rows[times[rows].argsort(stable=True)] for rows in members]
-            cuts = [self._cuts(times[rows]) for rows in members]
-        self._members, self._cuts_by_group = _Ragged.of(members), _Ragged.of(cuts)
-        self._largest = max(self.shots + self.queries, *map(len, members))
+        members = Ragged.of(data.members[name] for name in groups)
+        if data.times is None:
+            cuts = Ragged.sized((members.sizes - 1).clamp(max=self.shots), torch.ones_like(members.sizes))
+        else:
+            members = members.sorted_by(data.times)
+            cuts = self._cuts(members.looked_up(data.times))
+        self._members, self._cuts_by_group = members, cuts
+        self._largest = max(self.shots + self.queries, int(members.sizes.max()))
 
     @property
     def ranked_per_episode(self) -> int | None:
         return prng.room_to_choose(self._largest) if is_known(self.store) else None
 
-    def _cuts(self, times: Tensor) -> Tensor:
+    def _cuts(self, times: Ragged) -> Ragged:
         """Where the queries may begin: never between equal times, and after a full support set if possible."""
-        changes = torch.where(times.diff() > 0)[0] + 1
-        return changes[changes >= min(self.shots, int(changes[-1]))]
+        is_later = times.values > times.values.roll(1)
+        is_later[times.starts] = False
+        changes = is_later.nonzero()[:, 0]
+        groups = times.owners()[changes]
+        cuts = changes - times.starts[groups]
+        is_last = groups.diff(append=torch.tensor([-1])) != 0
+        is_kept = (cuts >= self.shots) | is_last
+        return Ragged.sized(cuts[is_kept], groups[is_kept].bincount())
 
     def choose(self, keys: Tensor) -> tuple[Tensor, Rows, Rows]:
         """Each episode's group, support rows and query rows, by number."""
@@ -154,22 +163,6 @@ def beside(x: Tensor, place: Tensor) -> Tensor:
     return torch.stack([x, place.expand_as(x)], dim=-2)
 
 
-class _Ragged(NamedTuple):
-    """Lists of uneven length, end to end."""
-
-    values: Tensor
-    starts: Tensor
-    sizes: Tensor
-
-    @classmethod
-    def of(cls, lists: list[Tensor]) -> "_Ragged":
-        sizes = torch.tensor([len(each) for each in lists])
-        return cls(torch.cat(lists), sizes.cumsum(0) - sizes, sizes)
-
-    def pick(self, lists: Tensor, places: Tensor) -> Tensor:
-        return self.values[self.starts[lists, None] + places]
-
-
 def plan_groups(
     members: Mapping[str, Tensor],
     times: Tensor | None,
@@ -187,7 +180,10 @@ def plan_groups(
     require_count("split_seed", split_seed, minimum=0)
     size = _EPISODE.unless_given(None, shots, queries, test_queries).options()
     del size["ways"]
-    usable = [name for name, rows in members.items() if len(rows if times is None else times[rows].unique()) > 1]
+    usable = list(members)
+    if usable:
+        rows = Ragged.of(members.values())
+        usable = list(compress(usable, (rows.sizes > 1 if times is None else rows.looked_up(times).varies()).tolist()))
     held_out = default_held_out(max(3, len(usable)), {}, ways=1) if held_out is None else held_out
     check_held_out(held_out, {})
     groups = draw_classes(usable, held_out, split_seed)

@@ -2,18 +2,24 @@
 
 import hashlib
 import json
+import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_MARKS = 5
+from flatshot.datasets.coded import Coded
 
-KeyOf: TypeAlias = Callable[[int], int]
-"""From an example's number to the `content_key` of what it was read from."""
+_MARKS = 5
+_STAND_IN = secrets.token_hex()
+"""For a column in a text of JSON. No data has it."""
+
+KeyOf: TypeAlias = Callable[[Sequence[int]], list[int]]
+"""From examples' numbers to the `content_key` of what each was read from."""
 
 
 def digest_of(*parts: Any) -> str:
@@ -21,7 +27,29 @@ def digest_of(*parts: Any) -> str:
 
     A tensor and an array of the same type, shape and values have the same digest. The order of a dict does not count.
     """
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_as_json).encode()).hexdigest()[:32]
+    columns: list[Coded[Any]] = []
+
+    def as_json(value: Any) -> Any:
+        if isinstance(value, Coded):
+            columns.append(value)
+            return _STAND_IN
+        return _as_json(value)
+
+    first, *pieces = json.dumps(parts, sort_keys=True, default=as_json).split(f'"{_STAND_IN}"')
+    digest = hashlib.sha256(first.encode())
+    for column, piece in zip(columns, pieces, strict=True):
+        digest.update(_listed(column))
+        digest.update(piece.encode())
+    return digest.hexdigest()[:32]
+
+
+def _listed(column: Coded[Any]) -> bytes:
+    """The JSON of its rows, with each different value written once."""
+    return f"[{', '.join(Coded(_each_as_json(column.values), column.codes).tolist())}]".encode()
+
+
+def _each_as_json(values: list[Any]) -> list[str]:
+    return json.dumps(values, separators=("\n", ""))[1:-1].splitlines()
 
 
 def content_key(*parts: Any) -> int:
@@ -29,10 +57,18 @@ def content_key(*parts: Any) -> int:
     return int(digest_of(*parts)[:15], 16)
 
 
+def content_keys(columns: Sequence[list[Any]]) -> list[int]:
+    """The `content_key` of each row's list of numbers and texts."""
+    texts = map(", ".join, zip(*map(_each_as_json, columns), strict=True))
+    return [int(hashlib.sha256(f"[[{text}]]".encode()).hexdigest()[:15], 16) for text in texts]
+
+
 def _as_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"sha256": hashlib.sha256(value).hexdigest()}
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor) and value.dtype == torch.int64 and value.layout == torch.strided:
+        kind, raw = "int64", value.numpy(force=True).ravel()  # Quicker, for the rows of each of many groups.
+    elif isinstance(value, Tensor):
         dense = value.detach().cpu().to_dense().resolve_conj()
         kind, raw = str(dense.dtype).removeprefix("torch."), dense.contiguous().view(-1).view(torch.uint8).numpy()
     elif not isinstance(value, np.ndarray | np.generic):
@@ -64,10 +100,9 @@ def without_copies(members: Mapping[str, Tensor], keys: Sequence[Hashable]) -> t
 
 def marks_of(members: Mapping[str, Tensor], key_of: KeyOf) -> dict[str, list[int]]:
     """The keys of a few examples from all through each class, by which `recognised` knows it in other data."""
-    return {
-        name: sorted({key_of(number) for number in numbers[:: -(-len(numbers) // _MARKS)].tolist()})
-        for name, numbers in members.items()
-    }
+    some = {name: (rows := numbers.numpy())[:: -(-len(rows) // _MARKS)].tolist() for name, numbers in members.items()}
+    keys = iter(key_of(list(chain.from_iterable(some.values()))))
+    return {name: sorted(set(islice(keys, len(numbers)))) for name, numbers in some.items()}
 
 
 def recognised(members: Mapping[str, Tensor], key_of: KeyOf, marks: Mapping[str, Sequence[int]]) -> dict[str, set[str]]:
@@ -76,7 +111,7 @@ def recognised(members: Mapping[str, Tensor], key_of: KeyOf, marks: Mapping[str,
     for owner, own_keys in marks.items():
         for key in own_keys:
             owners[key].append(owner)
-    marked = {name: owners.keys() & map(key_of, numbers.tolist()) for name, numbers in members.items()}
+    marked = {name: owners.keys() & key_of(numbers.tolist()) for name, numbers in members.items()}
     holders = Counter(key for keys in marked.values() for key in keys)
     found = {}
     for name, keys in marked.items():

@@ -51,7 +51,7 @@ def _shares_an_image(data: Splits, run: Origin, names: Collection[str]) -> bool:
     """Unlike a row, the same image in a class of the same name is no coincidence."""
     if run.spec.kind != "image" or not (pool := data.pool) or not (key_of := pool.key_of):
         return False
-    return any(set(run.marks.get(name, ())).intersection(map(key_of, pool.members[name].tolist())) for name in names)
+    return any(set(run.marks.get(name, ())).intersection(key_of(pool.members[name].tolist())) for name in names)
 
 
 def names_in(data: Splits) -> set[str]:

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from flatshot.core.graph import Graph
-from flatshot.models.neighbourhoods import neighbourhood_of
 
 _NEIGHBOURHOOD = "Tensor nodes, Tensor features, Tensor edges, bool subgraphs, ScalarType dtype"
 
@@ -69,6 +68,12 @@ def _dropout_mask(seed: Tensor, shape: list[int], rate: float, dtype: torch.dtyp
     generator = np.random.default_rng(int.from_bytes(np.packbits(seed.numpy(force=True)).tobytes()))
     kept = generator.random(shape, np.float32) >= rate
     return torch.as_tensor(kept, dtype=dtype, device=seed.device).mul_(1 / (1 - rate))
+
+
+def neighbourhood_of(*arguments: Any) -> Any:
+    from flatshot.models import neighbourhoods  # Only a GCN waits for SciPy.
+
+    return neighbourhoods.neighbourhood_of(*arguments)
 
 
 def _define(name: str, schema: str, kernel: Any, fake: Any) -> None:

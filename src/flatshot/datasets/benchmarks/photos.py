@@ -101,7 +101,7 @@ def _from_groups(
         classes,
         ImageInputs(tuple(decoded.pixels.shape[1:])),
         digest=digest_of(decoded.digest, classes),
-        key_of=lambda number: content_key(decoded.pixels[number]),
+        key_of=lambda numbers: [content_key(decoded.pixels[number]) for number in numbers],
     )
 
 

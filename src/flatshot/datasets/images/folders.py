@@ -75,7 +75,13 @@ class ImageFiles:
         place = self._folder / digest_of(spec.to_json())
         store = Pixels(decode_once(place, [], spec.shape, len(self.paths), decode, content=self._content).pixels)
         return Labelled(
-            store, self.members, classes, spec, names=self.paths, digest=self.digest, key_of=self.keys.__getitem__
+            store,
+            self.members,
+            classes,
+            spec,
+            names=self.paths,
+            digest=self.digest,
+            key_of=lambda numbers: [self.keys[number] for number in numbers],
         )
 
     def _each(self, read: Callable[[Path], NDArray[np.uint8]]) -> Iterator[tuple[str, NDArray[np.uint8]]]:

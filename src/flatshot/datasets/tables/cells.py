@@ -43,7 +43,7 @@ _MONTH_KNOWN = [
 ]
 _YEAR_FIRST = re.compile(r"(\d{4})([-/.]|(?=\d{4}))(\d\d?)\2(\d\d?)(?!\d)(.*)")
 YEAR_LAST = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?!\d)(.*)")
-_DAYS_BEFORE_1970, _SECONDS_A_DAY = 25_569, 86_400
+DAYS_BEFORE_1970, SECONDS_A_DAY = 25_569, 86_400
 # pandas would read 12,5 as 125, and Babel the code 2024_01 as a number, at several times the cost.
 _NUMBER_BY_MARK = {
     mark: re.compile(
@@ -64,7 +64,7 @@ _CODE = re.compile(r"[+-]?(?=\.?\d)\d*(\.\d*|,(?!\d{3}$)\d+)?(e[+-]?\d{1,3})?")
 
 
 def as_cell(value: Any) -> Cell:
-    if not isinstance(value, str | bool) and isinstance(value, Real | Decimal):
+    if not isinstance(value, (str, bool)) and isinstance(value, (int, float, Decimal, Real)):
         number: Any = value
         return int(number) if math.isfinite(number) and number == int(number) else float(number)
     return unicodedata.normalize("NFC", str(value).strip())
@@ -109,7 +109,7 @@ def number_by_mark(cell: Cell) -> dict[str, float]:
     if _PLAIN_DECIMAL.fullmatch(cell):  # Most cells are, and this is faster.
         return {".": float(cell)}
     if _DURATION.fullmatch(cell):
-        return dict.fromkeys(".,", need("pandas").Timedelta(cell).total_seconds() / _SECONDS_A_DAY)
+        return dict.fromkeys(".,", need("pandas").Timedelta(cell).total_seconds() / SECONDS_A_DAY)
     text = unicodedata.normalize("NFKC", cell).translate(_AS_TYPED).strip(_CURRENCIES_AND_PERCENT)
     text = _CURRENCY_AFTER_SIGN.sub("", text)
     return {
@@ -139,6 +139,7 @@ def looks_like_date(cell: Cell) -> bool:
     return isinstance(cell, str) and not number_by_mark(cell) and bool(_DATE.match(cell) or _parts_of(cell))
 
 
+@lru_cache(maxsize=2**14)
 def _parts_of(text: str) -> dict[str, str] | None:
     """Of a date that leaves no doubt which part is its month."""
     return next((found.groupdict() for pattern in _MONTH_KNOWN if (found := pattern.fullmatch(text))), None)
@@ -184,6 +185,6 @@ def _days_of_parts(year: str, month: str, day: str, clock: str) -> float | None:
 
 def _days(text: str) -> float | None:
     try:
-        return float(need("pandas").Timestamp(text).timestamp()) / _SECONDS_A_DAY + _DAYS_BEFORE_1970
+        return float(need("pandas").Timestamp(text).timestamp()) / SECONDS_A_DAY + DAYS_BEFORE_1970
     except ValueError:
         return None

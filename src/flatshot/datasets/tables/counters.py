@@ -3,8 +3,11 @@
 import re
 from collections.abc import Collection
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from flatshot.datasets.ragged import Ragged
 
 _PANDAS_INDEX = re.compile(r"Unnamed: \d+(\.\d+)*|level_0|__index_level_\d+__")
 _IDENTIFIER = re.compile(r"(?i:(^|[\W_])id\W*$)|[a-z]I[dD]$")
@@ -24,12 +27,14 @@ def is_saved_index(name: str) -> bool:
 
 def numbers_the_rows(name: str, values: Tensor, tasks: Collection[Tensor]) -> bool:
     """Whether `values`, in the table's order, are row numbers or identifiers. `tasks` are each task's rows."""
-    values = values[~values.isnan()]
-    if len(values) < _FEWEST_ROWS or not torch.equal(values, values.round()) or _YEAR.search(name):
+    if _YEAR.search(name) or (values[:_FEWEST_ROWS].frac().abs() > 0).any():
         return False
-    steps, different = values.diff(), values.unique()
+    values = torch.from_numpy(values.numpy()[~np.isnan(values.numpy())])
+    if len(values) < _FEWEST_ROWS or not torch.equal(values, values.round()):
+        return False
+    steps, different = values.diff(), torch.from_numpy(np.unique(values.numpy()))
     # Joined files count from the start again, but less often than a count of each group's visits does.
-    if 2 * (int((steps != 1).sum()) + 1) <= len(tasks):
+    if 2 * (int((steps != 1).count_nonzero()) + 1) <= len(tasks):
         return True
     if _IDENTIFIER.search(name) and len(different) > min(_MOST_CODES, len(values) - 1):
         return True
@@ -45,5 +50,6 @@ def numbers_the_rows(name: str, values: Tensor, tasks: Collection[Tensor]) -> bo
 
 def _lie_apart(tasks: Collection[Tensor]) -> bool:
     """Whether most rows follow another of their task."""
-    steps = torch.cat([rows.diff() for rows in tasks])
+    rows = Ragged.of(tasks)
+    steps = rows.values.diff()[rows.owners().diff() == 0]
     return 2 * int((steps == 1).sum()) > len(steps)

@@ -1,20 +1,26 @@
 """CSV, Excel and Parquet files and data frames, as named columns of cells."""
 
+import codecs
 import csv
 import io
 import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
+
 from flatshot.core.errors import FlatshotError
 from flatshot.core.extras import need
+from flatshot.datasets.coded import Array
+from flatshot.datasets.tables.bulk import Cells, of_series, of_texts, of_values
 from flatshot.datasets.tables.cells import Cell, as_cell, marks_shown
+from flatshot.datasets.tables.delimited import split_columns
 
 MOST_BYTES, MOST_CELLS = 500_000_000, 50_000_000
 _WORKBOOKS, _PARQUET = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), (".parquet", ".pq")
@@ -31,8 +37,8 @@ _Result = TypeVar("_Result")
 class Table:
     source: str
     """What messages call it."""
-    columns: dict[str, list[Cell]]
-    rows: Sequence[int]
+    columns: dict[str, Cells]
+    rows: Array
     """Each row's number, as a spreadsheet shows it. Parquet and data frames count from 1."""
     delimiter: str | None = None
     is_workbook: bool = False
@@ -45,7 +51,7 @@ class Table:
         return found
 
     def locate(self, column: str, cell: Cell) -> str:
-        row = self.rows[self.columns[column].index(cell)]
+        row = self.rows[self.columns[column].distinct.first_row(cell)]
         return f"{self.source}, row {row}, column {column!r}: {str(cell)[:40]!r}"
 
     def refuse(self, column: str, cell: Cell, problem: str) -> FlatshotError:
@@ -53,7 +59,7 @@ class Table:
 
     def marks_in(self, column: str) -> set[str]:
         """The decimal marks that the column's cells leave no doubt of."""
-        return self.once(("marks", column), lambda: marks_shown(self.columns[column]))
+        return self.once(("marks", column), lambda: marks_shown(self.columns[column].shapes.values))
 
     def decimal_mark(self, column: str) -> str | None:
         """The column's one mark, or else the table's."""
@@ -103,9 +109,14 @@ def read_table(source: Any, needed: Sequence[str]) -> Table:
 
 
 def _read_delimited(path: Path, needed: Sequence[str]) -> Table:
-    text = path.read_text(encoding="utf-8-sig")
-    delimiter = _sniff_delimiter(text)
-    _require_size(str(path), text.count(delimiter))
+    data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    delimiter = _sniff_delimiter(codecs.utf_8_decode(data[: 4 * _SNIFFED_CHARACTERS])[0])
+    _require_size(str(path), int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord(delimiter))))
+    if table := _read_regular(str(path), data, needed, delimiter):
+        return table
+    text = data.decode()
     grid = _split(path, text, delimiter)
     if (top := _find_header(grid, needed)) is not None and len(grid[top]) == 1:
         # In one column a comma is part of its cell, and a line of spaces is as empty as it is to pandas.
@@ -113,10 +124,38 @@ def _read_delimited(path: Path, needed: Sequence[str]) -> Table:
     return _from_grid(str(path), grid, needed, delimiter)
 
 
+def _read_regular(source: str, data: bytes, needed: Sequence[str], delimiter: str) -> Table | None:
+    """Without a step of Python for each row. `None` if a row is at fault, or is unusual enough to need one."""
+    file = io.BytesIO(data)
+    try:
+        rows = enumerate(islice(_rows(map(bytes.decode, file), delimiter), _LAST_HEADER_ROW), 1)
+        top, header = next((number, _as_names(row)) for number, row in rows if names_all(needed, row))
+    except (csv.Error, UnicodeDecodeError, StopIteration):
+        return None
+    if (width := _width(header)) < 2:
+        return None
+    if (texts := split_columns(data, file.tell(), delimiter, len(header))) is None:
+        return None
+    columns = list(map(of_texts, texts))
+    if any(_is_filled(cell) for column in columns[width:] for cell in column.shapes.values):
+        return None
+    is_kept = np.zeros(len(texts[0]), bool)
+    for column in columns:
+        if not is_kept.all():
+            is_kept |= column.shapes.spread(_is_filled, bool)
+    kept = np.flatnonzero(is_kept)
+    columns = columns[:width] if is_kept.all() else [column.take(kept) for column in columns[:width]]
+    return _named(source, header[:width], columns, kept + top + 1, delimiter)
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+
+
 def _split(path: Path, text: str, delimiter: str) -> list[list[str]]:
     grid: list[list[str]] = []
     try:
-        grid.extend(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True))
+        grid.extend(_rows(io.StringIO(text), delimiter))
     except csv.Error as error:
         raise FlatshotError(f"{path}, row {len(grid) + 1}: {error}; check its quotation marks") from None
     return grid
@@ -152,6 +191,8 @@ def _read_parquet(path: Path) -> Table:
 
 def _as_frame(rows: Any, needed: Sequence[str]) -> Any:
     pandas = need("pandas")
+    if isinstance(rows, pandas.DataFrame):
+        return rows
     if isinstance(rows, pandas.Series):
         rows = rows.to_dict() if needed and names_all(needed, rows.index) else rows
     if isinstance(rows, Mapping) and not all(map(pandas.api.types.is_list_like, rows.values())):
@@ -182,8 +223,8 @@ def _from_frame(frame: Any, source: str) -> Table:
     if any(frame.index.names):
         new = [place for place, name in enumerate(frame.index.names) if name not in frame.columns]
         frame = frame.reset_index(new) if new else frame
-    columns = [column.astype(object).where(column.notna(), "").tolist() for _, column in frame.items()]
-    return _named(source, list(map(str, frame.columns)), columns, range(1, len(frame) + 1))
+    columns = (of_series(column) for _, column in frame.items())
+    return _named(source, list(map(str, frame.columns)), columns, np.arange(1, len(frame) + 1))
 
 
 def _from_grid(source: str, grid: list[list[Any]], needed: Sequence[str], delimiter: str | None = None) -> Table:
@@ -194,27 +235,31 @@ def _from_grid(source: str, grid: list[list[Any]], needed: Sequence[str], delimi
         lacking = next(name for name in needed if match_column(name, likeliest) is None)
         raise FlatshotError(f"{source} has no column {lacking!r}; it has {_some(filter(None, likeliest))}")
     header = _as_names(grid[top])
-    width = max(place for place, name in enumerate(header, 1) if name)
+    width = _width(header)
     below = enumerate(grid[top + 1 :], top + 2)
     # In a table of one column, an empty cell is a row with a gap.
     body = {number: row for number, row in below if any(map(_is_filled, row)) or (width == 1 and row == [""])}
     for number, row in body.items():
         if len(row) < width or (delimiter and any(map(_is_filled, row[width:]))):
             raise FlatshotError(f"{source}, row {number}, has {len(row)} cells, and the header has {width}")
-    columns = [[row[place] for row in body.values()] for place in range(width)]
-    return _named(source, header[:width], columns, list(body), delimiter)
+    columns = (of_values([row[place] for row in body.values()]) for place in range(width))
+    return _named(source, header[:width], columns, np.array(list(body)), delimiter)
+
+
+def _width(header: list[str]) -> int:
+    return max((place for place, name in enumerate(header, 1) if name), default=0)
 
 
 def _named(
-    source: str, header: list[str], columns: list[list[Any]], rows: Sequence[int], delimiter: str | None = None
+    source: str, header: list[str], columns: Iterable[Cells], rows: Array, delimiter: str | None = None
 ) -> Table:
     """A column with no name is a row counter, as pandas and R write one, and is left out."""
-    if not rows:
+    if not len(rows):
         raise FlatshotError(f"{source} has no rows below its header")
     header = _as_names(header)
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         raise FlatshotError(f"{source} has two columns named {repeated[0]!r}; rename one")
-    named = {name: list(map(as_cell, column)) for name, column in zip(header, columns, strict=True) if name}
+    named = {name: column for name, column in zip(header, columns, strict=True) if name}
     return Table(source, named, rows, delimiter)
 
 

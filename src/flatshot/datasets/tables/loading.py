@@ -1,41 +1,44 @@
 """A user's table as tasks: its groups, or else the classes of its target."""
 
 import os
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from flatshot.core.errors import FlatshotError, require_known
 from flatshot.core.inputs import InputSpec
+from flatshot.datasets.coded import Array, Coded, first_rows
 from flatshot.datasets.features import Pretrained
 from flatshot.datasets.groups import Grouped, plan_groups
-from flatshot.datasets.identity import KeyOf, content_key, digest_of, without_copies
+from flatshot.datasets.identity import KeyOf, content_keys, digest_of, without_copies
+from flatshot.datasets.ragged import Ragged, stable_order
 from flatshot.datasets.splitting import EpisodeSize, Labelled, SplitOptions, plan
-from flatshot.datasets.tables.cells import folded, is_gap
+from flatshot.datasets.tables.cells import as_name, filled, folded
 from flatshot.datasets.tables.columns import (
     CategoryFeature,
     Feature,
     NameColumn,
     NumberFeature,
     QuantityColumn,
-    RowEncoder,
+    encode_table,
     fit_features,
-    read_features,
 )
 from flatshot.datasets.tables.counters import is_saved_index, numbers_the_rows
 from flatshot.datasets.tables.files import Table, read_table
+from flatshot.datasets.tables.ngrams import Ngrams
 from flatshot.datasets.tables.readings import Dates, Names, fit_quantities, holds_quantities, in_one_case
 from flatshot.datasets.tables.schema import ClassLabels, Schema, ValueLabels
-from flatshot.datasets.tables.texts import Ngrams, read_texts
+from flatshot.datasets.tables.texts import read_texts
 from flatshot.datasets.tasks import Splits, Store
 
 _MOST_CLASSES = 1000
+_SAMPLED = 100
 
 
 @dataclass(frozen=True)
@@ -73,12 +76,28 @@ class Roles:
 class _Rows:
     """What each row of a table is, and the rows of each task: a group, or else a class."""
 
-    labels: list[str] | None
+    labels: Coded[str] | None
     """`None` if the target is values."""
     texts: list[str] | None
     times: Tensor | None
     members: dict[str, Tensor]
     notes: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class _RowNames(Sequence[str]):
+    """Written only when asked for."""
+
+    numbers: Array
+    texts: list[str] | None
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return [self[each] for each in range(len(self))[place]]
+        return f"row {self.numbers[int(place)]}" + (f": {self.texts[place]}" if self.texts else "")
 
 
 def load_table(
@@ -122,9 +141,7 @@ def load_table(
             schema = replace(schema, features=features)
 
     store, spec = _prepare(table, schema, rows.texts, pretrained)
-    names = [f"row {row}" for row in table.rows]
-    if rows.texts:
-        names = [f"{name}: {text}" for name, text in zip(names, rows.texts, strict=True)]
+    names = _RowNames(table.rows, rows.texts)
     digest, key_of = _identity(table, schema, rows)
     if schema.group:
         grouped = Grouped(store, _read_targets(table, schema.target), rows.members, spec, rows.times, names, digest)
@@ -139,51 +156,57 @@ def load_table(
 def _fit_roles(table: Table, roles: Roles, target: str) -> Schema:
     """What has to be known before the rows are split."""
     group, time, text = (name and table.find(name) for name in (roles.group, roles.time, roles.text))
-    as_classes = ClassLabels(target, Names.fit(table.columns[target]))
     return Schema(
-        _fit_shared_target(table, as_classes, roles.target_type) if group else as_classes,
+        _fit_shared_target(table, target, roles.target_type)
+        if group
+        else ClassLabels(target, Names.of_column(table, target)),
         text=text,
-        group=NameColumn(group, Names.fit(table.columns[group])) if group else None,
+        group=NameColumn(group, Names.of_column(table, group)) if group else None,
         time=QuantityColumn(time, fit_quantities(table, time)) if time else None,
     )
 
 
-def _fit_shared_target(table: Table, target: ClassLabels, kind: str | None) -> ClassLabels | ValueLabels:
-    column, names = target.name, list(map(target.reading.name, table.columns[target.name]))
-    classes = sorted(set(in_one_case(names)) - {""})
-    if len(classes) < 2:
-        raise FlatshotError(f"{table.source}, column {column!r}, is the same in every row")
-    if kind == "classes" or (kind is None and (len(classes) == 2 or not holds_quantities(table, column))):
-        if len(classes) > _MOST_CLASSES:
-            raise FlatshotError(f"{table.source}, column {column!r}, has more than {_MOST_CLASSES:,} classes")
-        return replace(target, classes=tuple(classes))
+def _fit_shared_target(table: Table, column: str, kind: str | None) -> ClassLabels | ValueLabels:
+    cells = table.columns[column]
+    are_values = kind == "values" or (kind is None and holds_quantities(table, column))
+    some = filled(cells.take(np.arange(0, len(cells), 1 + len(cells) // _SAMPLED)).distinct.values)
+    if not are_values or len({folded(as_name(cell)) for cell in some}) <= 2:
+        reading = Names.of_column(table, column)
+        classes = sorted(set(in_one_case(cells.distinct.map(reading.name)).values) - {""})
+        if len(classes) < 2:
+            raise FlatshotError(f"{table.source}, column {column!r}, is the same in every row")
+        if not are_values or (kind is None and len(classes) == 2):
+            if len(classes) > _MOST_CLASSES:
+                raise FlatshotError(f"{table.source}, column {column!r}, has more than {_MOST_CLASSES:,} classes")
+            return ClassLabels(column, reading, tuple(classes))
     return ValueLabels(column, fit_quantities(table, column, advice=", or set target_type to classes"), scale=1.0)
 
 
 def _scaled(table: Table, target: ClassLabels | ValueLabels, training: list[Tensor]) -> ClassLabels | ValueLabels:
     if isinstance(target, ClassLabels):
         return target
-    values = target.values(table)
-    spread = torch.cat([values[rows] - values[rows].mean() for rows in training]).std()
-    return ValueLabels(target.name, fit_quantities(table, target.name, torch.cat(training)), float(spread) or 1.0)
+    groups = Ragged.of(training)
+    spread = groups.looked_up(target.values(table)).centred().std()
+    return ValueLabels(target.name, fit_quantities(table, target.name, groups.values), float(spread) or 1.0)
 
 
 def _read_rows(table: Table, schema: Schema) -> _Rows:
     labels = schema.target.names(table) if isinstance(schema.target, ClassLabels) else None
     texts = read_texts(table, schema.text) if schema.text else None
-    has_target: Sequence[object] = labels or [
-        not is_gap(cell) for cell in table.columns[table.find(schema.target.name)]
-    ]
-    kept = [place for place, has in enumerate(has_target) if has and (texts is None or texts[place])]
+    is_kept = labels.spread(bool, bool) if labels else ~table.columns[table.find(schema.target.name)].gaps()
+    kept = np.flatnonzero(is_kept & np.array(list(map(bool, texts))) if texts else is_kept)
     notes = []
     if lacking := len(table.rows) - len(kept):
         notes.append(f"left out {lacking:,} rows with no target{' or no text' * bool(texts)}")
 
-    spelled = read_groups(table, schema.group, kept) if schema.group else labels or []
+    spelled = read_groups(table, schema.group, kept) if schema.group else labels
+    assert spelled is not None
     keys = in_one_case(spelled) if schema.has_readings else spelled
-    if merged := sorted({(spelled[place], keys[place]) for place in kept if spelled[place] != keys[place]}):
-        others = f", and likewise for {len(merged) - 1:,} other spellings" * (len(merged) > 1)
-        notes.append(f"took {merged[0][0]!r} for {merged[0][1]!r}{others}")
+    if keys is not spelled:
+        rows = kept[first_rows((in_use := spelled.take(kept)).codes, len(in_use.values))]
+        if merged := sorted((spelled[row], keys[row]) for row in rows if spelled[row] != keys[row]):
+            others = f", and likewise for {len(merged) - 1:,} other spellings" * (len(merged) > 1)
+            notes.append(f"took {merged[0][0]!r} for {merged[0][1]!r}{others}")
     members = _members(keys, kept)
 
     if texts and schema.has_readings:
@@ -196,29 +219,27 @@ def _read_rows(table: Table, schema: Schema) -> _Rows:
     return _Rows(labels, texts, read_times(table, schema.time, kept) if schema.time else None, members, notes)
 
 
-def read_groups(table: Table, column: NameColumn, rows: Iterable[int]) -> list[str]:
+def read_groups(table: Table, column: NameColumn, rows: Array) -> Coded[str]:
     groups = column.names(table)
-    _require_filled(table, column.name, (row for row in rows if not groups[row]))
+    _require_filled(table, column.name, rows[~groups.spread(bool, bool)[rows]])
     return groups
 
 
-def read_times(table: Table, column: QuantityColumn, rows: Iterable[int]) -> Tensor:
+def read_times(table: Table, column: QuantityColumn, rows: Array) -> Tensor:
     times = column.values(table)
-    missing = times.isnan().tolist()
-    _require_filled(table, column.name, (row for row in rows if missing[row]))
+    _require_filled(table, column.name, rows[np.isnan(times.numpy())[rows]])
     return times
 
 
-def _require_filled(table: Table, column: str, empty: Iterable[int]) -> None:
+def _require_filled(table: Table, column: str, empty: Array) -> None:
     for row in empty:
         raise FlatshotError(f"{table.source}, row {table.rows[row]}, has no {column!r}; fill it in or delete the row")
 
 
-def _members(keys: list[str], rows: list[int]) -> dict[str, Tensor]:
-    members = defaultdict(list)
-    for row in rows:
-        members[keys[row]].append(row)
-    return {name: torch.tensor(rows) for name, rows in members.items()}
+def _members(keys: Coded[str], rows: Array) -> dict[str, Tensor]:
+    keys = keys.take(rows)
+    sizes = keys.counts()
+    return dict(zip(sizes, torch.from_numpy(rows[stable_order(keys.codes)]).split([*sizes.values()]), strict=True))
 
 
 def _require_classes(table: Table, target: str, members: dict[str, Tensor], roles: Roles) -> None:
@@ -264,8 +285,8 @@ def _prepare(
     table: Table, schema: Schema, texts: list[str] | None, pretrained: Pretrained | None
 ) -> tuple[Store, InputSpec]:
     if texts is None:
-        encoder = RowEncoder(schema.features)
-        return encoder(read_features(table, schema.features)), schema.to_spec(encoder.width)
+        encoded = encode_table(table, schema.features)
+        return encoded, schema.to_spec(encoded.shape[1])
     if pretrained is None:
         return Ngrams(texts), schema.to_spec(Ngrams.WIDTH)
     features, backbone = pretrained.of_texts(texts)
@@ -279,17 +300,25 @@ def _identity(table: Table, schema: Schema, rows: _Rows) -> tuple[str, KeyOf]:
     in_a_row = (*features, rows.texts, target if schema.group else None)
     columns = [each.numpy() if isinstance(each, Tensor) else each for each in in_a_row if each is not None]
     digest = digest_of(features, rows.texts, target, rows.times, rows.members)
-    return digest, lambda row: content_key([column[row] for column in columns])
+    return digest, lambda numbers: content_keys([_some(column, numbers) for column in columns])
+
+
+def _some(column: Array | Coded[str] | list[str], rows: Sequence[int]) -> list[Any]:
+    if isinstance(column, list):
+        return [column[row] for row in rows]
+    some: list[Any] = column.take(np.asarray(rows)).tolist()
+    return some
 
 
 def _read_targets(table: Table, target: ClassLabels | ValueLabels) -> Tensor:
     if isinstance(target, ValueLabels):
         return target.values(table)
     labels, places = target.names(table), {"": 0} | {name: place for place, name in enumerate(target.classes)}
-    for label, cell in zip(labels, table.columns[column := table.find(target.name)], strict=True):
+    for label in labels.values:
         if label not in places:
+            cell = table.columns[column := table.find(target.name)].distinct[labels.first_row(label)]
             raise table.refuse(column, cell, "is not one of the run's classes")
-    return torch.tensor([places[label] for label in labels])
+    return torch.from_numpy(labels.spread(places.__getitem__, np.int64))
 
 
 def _notes(schema: Schema, counters: list[str], on_rows: list[str], alone: int) -> list[str]:

@@ -4,14 +4,19 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from flatshot.datasets.coded import Array, Coded, first_rows
 from flatshot.datasets.tables.cells import (
+    DAYS_BEFORE_1970,
+    SECONDS_A_DAY,
     YEAR_LAST,
     Cell,
     as_name,
@@ -37,6 +42,8 @@ _SPREADSHEET_DAYS = (10_000, 80_000)
 """From 1927 to 2119. A spreadsheet writes such a count for a date that has lost its format."""
 _USUAL_YEARS, _YEARS_NEARER = (1989, 2019), 30
 """With nothing else to go by, years of two digits run from 1969, as POSIX has it, to 2039."""
+_MOST_MICROSECONDS = 2**52
+"""Since 1970. Up to here a float tells them all apart, also as seconds."""
 _ISO_ADVICE = "write dates as 2024-01-31"
 
 
@@ -50,16 +57,23 @@ class Quantities(ABC):
         return table.once((self, column), lambda: self._read(table, column, advice))
 
     def _read(self, table: Table, column: str, advice: str) -> Tensor:
-        values = {}
-        for cell in filled(table.columns[column]):
+        def value_of(cell: Cell) -> float:
             try:
-                values[cell] = self.value(cell, table, column)
+                return math.nan if is_gap(cell) else self.value(cell, table, column)
             except _Unreadable as problem:
                 raise table.refuse(column, cell, f"{problem}{advice}") from None
-        return torch.tensor([values.get(cell, math.nan) for cell in table.columns[column]], dtype=torch.float64)
+
+        cells, values = table.columns[column], self._in_bulk(table, column)
+        if len(rest := np.flatnonzero(np.isnan(values))):
+            values[rest] = (cells if len(rest) == len(cells) else cells.take(rest)).distinct.spread(value_of, float)
+        return torch.from_numpy(values)
 
     @abstractmethod
     def value(self, cell: Cell, table: Table, column: str) -> float: ...
+
+    @abstractmethod
+    def _in_bulk(self, table: Table, column: str) -> Array:
+        """What `value` would give, for the rows that need not ask it one by one, and NaN for the rest."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +92,28 @@ class Numbers(Quantities):
 
     @classmethod
     def fit(cls, table: Table, column: str, rows: Tensor | None, advice: str) -> Self:
-        by_mark = {cell: number_by_mark(cell) for cell in filled(table.columns[column])}
-        doubtful = {cell: values for cell, values in by_mark.items() if len(set(values.values())) > 1}
-        mark = _fit_mark(table, column, doubtful)
-        signed = any(map(is_percentage, by_mark))
-        sizes = cls(mark, table.delimiter).read(table, column, advice).nan_to_num().abs()
-        if signed:
-            sizes *= torch.tensor(list(map(is_percentage, table.columns[column])))
-        sizes = sizes if rows is None else sizes[rows]
+        shapes, mark = table.columns[column].shapes, _fit_mark(table, column)
+        signed = any(map(is_percentage, shapes.values))
+        sizes = np.fmax(abs(cls(mark, table.delimiter).read(table, column, advice).numpy()), 0)
         # The training table itself must stay readable, whatever its held-out rows hold.
-        largest = max([float(sizes.max()), *(abs(values[mark or "."]) for values in doubtful.values())])
-        return cls(mark, table.delimiter, largest, float(sizes[sizes > 0].min()) if sizes.any() else None, signed)
+        doubtful = sizes[shapes.spread(_is_doubtful, bool)].max() if any(map(_is_doubtful, shapes.values)) else 0
+        if signed:
+            sizes *= shapes.spread(is_percentage, bool)
+        sizes = sizes if rows is None else sizes[rows.numpy()]
+        smallest = float(np.where(sizes > 0, sizes, np.inf).min()) if sizes.any() else None
+        return cls(mark, table.delimiter, float(max(sizes.max(), doubtful)), smallest, signed)
+
+    def _in_bulk(self, table: Table, column: str) -> Array:
+        cells = table.columns[column]
+        values, shapes = cells.numbers(self.mark or "."), cells.shapes
+        if self.largest is not None and any(map(self._may_rescale, shapes.values)):
+            values[shapes.spread(self._may_rescale, bool)] = np.nan
+        if any(map(_is_doubtful, shapes.values)):
+            is_as_fitted = self.mark and table.delimiter in (None, self.delimiter)
+            is_open = self._is_too_large(values) if is_as_fitted and not self._shows_other_mark(table, column) else True
+            if np.any(is_open):
+                values[shapes.spread(_is_doubtful, bool) & is_open] = np.nan
+        return values
 
     def value(self, cell: Cell, table: Table, column: str) -> float:
         values = set((by_mark := number_by_mark(cell) or truth_by_mark(cell)).values())
@@ -97,7 +122,13 @@ class Numbers(Quantities):
         value = values.pop() if len(values) == 1 else self._settle(by_mark, table, column)
         if value is None:
             raise _Unreadable(_either_mark(by_mark))
-        return self._rescaled(value, table) if value and is_percentage(cell) != self.has_percent_signs else value
+        return self._rescaled(value, table) if value and self._may_rescale(cell) else value
+
+    def _may_rescale(self, cell: Cell) -> bool:
+        return is_percentage(cell) != self.has_percent_signs
+
+    def _shows_other_mark(self, table: Table, column: str) -> bool:
+        return bool(table.delimiter) and table.marks_in(column) == {".", ","} - {self.mark}
 
     def _settle(self, by_mark: dict[str, float], table: Table, column: str) -> float | None:
         small, large = sorted(by_mark.values(), key=abs)
@@ -111,8 +142,8 @@ class Numbers(Quantities):
             # Text in a frame has no delimiter to hint at its language.
             return small if self._is_too_large(large) or self.largest is None else None
         fitted = by_mark[self.mark]
-        shows_other_mark = table.delimiter and table.marks_in(column) == {".", ","} - {self.mark}
-        if not shows_other_mark and (table.delimiter in (None, self.delimiter) or customary == fitted):
+        is_as_fitted = table.delimiter in (None, self.delimiter) or customary == fitted
+        if is_as_fitted and not self._shows_other_mark(table, column):
             return None if fitted == large and self._is_too_large(large) else fitted
         # This file's language is not the training file's, so only the column's size can decide.
         return small if self._is_too_large(large) else None
@@ -133,7 +164,7 @@ class Numbers(Quantities):
             raise _Unreadable(_either_scale(value, other, "%" * self.has_percent_signs))
         return meant.pop()
 
-    def _is_too_large(self, value: float) -> bool:
+    def _is_too_large(self, value: Any) -> Any:
         return self.largest is not None and abs(value) > _HEADROOM * self.largest
 
     def _nearer(self, *values: float) -> float | None:
@@ -144,15 +175,21 @@ class Numbers(Quantities):
         return value if far >= _CLEARLY_NEARER * near else None
 
 
-def _fit_mark(table: Table, column: str, doubtful: dict[Cell, dict[str, float]]) -> str | None:
-    mark = table.decimal_mark(column)
-    if not doubtful or mark == ",":
+def _is_doubtful(cell: Cell) -> bool:
+    return len(set(number_by_mark(cell).values())) > 1
+
+
+def _fit_mark(table: Table, column: str) -> str | None:
+    mark, cells = table.decimal_mark(column), table.columns[column].shapes.values
+    if mark == "," or not any(map(_is_doubtful, cells)):
         return mark
-    cells = table.columns[column]
-    # A program that writes 4.500 for 4.5 writes 800.000 for 800.
-    has_bare = any(isinstance(cell, str) and cell.isdigit() and cell.strip("0") for cell in cells)
-    may_be_thousands = has_bare and "." not in table.marks_in(column)
-    for cell, by_mark in doubtful.items():
+    may_be_thousands = False
+    if "." not in table.marks_in(column) and any(str(cell).isdigit() for cell in cells):
+        cells = table.columns[column].distinct.values
+        # A program that writes 4.500 for 4.5 writes 800.000 for 800.
+        may_be_thousands = any(isinstance(cell, str) and cell.isdigit() and cell.strip("0") for cell in cells)
+    for cell in filter(_is_doubtful, cells):
+        by_mark = number_by_mark(cell)
         is_unmarked = mark is None and ("," in str(cell) or table.delimiter == ";")
         if is_unmarked or (may_be_thousands and "." in str(cell) and by_mark[","] % 10 == 0):
             raise table.refuse(column, cell, _either_mark(by_mark))
@@ -186,16 +223,33 @@ class Dates(Quantities):
 
     @classmethod
     def fit(cls, table: Table, column: str) -> Self:
-        texts = list(map(str, filled(table.columns[column])))
+        texts = list(map(str, filled(table.columns[column].days[0].values)))
         found = [parts for text in texts if (parts := YEAR_LAST.fullmatch(text))]
         short = [parts for parts in found if len(parts[4]) == 2]
         firsts, years = ({int(parts[place]) for parts in short} for place in (1, 4))
         if len(firsts) < len(years) > 2 and years <= set(range(1, 32)):
             raise table.refuse(column, short[0].string, f"could have the year first or last; {_ISO_ADVICE}")
-        fitting = Counter(order for parts in found for order in days_by_order(parts.string))
+        fitting = _orders(texts)
+        if fitting and len(found) not in fitting.values():  # No order fits all, so each different cell has a vote.
+            fitting = _orders(map(str, table.columns[column].distinct.values))
         best = [order for order, count in fitting.items() if count == max(fitting.values())]
         full = [int(year) for year in map(year_of, texts) if len(year) == 4]
         return cls(best[0] if len(best) == 1 else None, min(full, default=None), max(full, default=None))
+
+    def _in_bulk(self, table: Table, column: str) -> Array:
+        days, clocks = table.columns[column].days
+        if clocks is None:
+            return np.full(len(days), np.nan)
+        values = np.full(len(days.values), np.nan)
+        for place, cell in enumerate(days.values):
+            with suppress(_Unreadable):
+                values[place] = self.value(cell, table, column)
+        own_clocks = clocks[first_rows(days.codes, len(values))]
+        midnights = np.round((values - DAYS_BEFORE_1970) * SECONDS_A_DAY - own_clocks / 1e6)
+        microseconds = (midnights * 1e6)[days.codes] + clocks
+        microseconds[abs(microseconds) > _MOST_MICROSECONDS] = np.nan
+        moved = microseconds / 1e6 / SECONDS_A_DAY + DAYS_BEFORE_1970
+        return np.where(clocks == own_clocks[days.codes], values[days.codes], moved)
 
     def _century(self, year: str) -> str:
         if len(year) != 2:
@@ -227,6 +281,10 @@ class Dates(Quantities):
         return days.pop()
 
 
+def _orders(texts: Iterable[str]) -> Counter[str]:
+    return Counter(order for text in texts if YEAR_LAST.fullmatch(text) for order in days_by_order(text))
+
+
 @dataclass(frozen=True)
 class NumbersOrDates(Numbers):
     """For a run that recorded neither which of the two a column holds, nor its decimal mark."""
@@ -246,13 +304,20 @@ class NumbersOrDates(Numbers):
 
 def holds_quantities(table: Table, column: str) -> bool:
     """Whether at least half of the column's different values are numbers or dates, so that the rest are mistakes."""
-    cells = filled(table.columns[column])
+    # A sample that stands for several cells is a number or a date, so they could only add to its side.
+    return _are_mostly_quantities(table.columns[column].samples) or _are_mostly_quantities(
+        table.columns[column].distinct.values
+    )
+
+
+def _are_mostly_quantities(cells: list[Cell]) -> bool:
+    cells = filled(cells)
     return 2 * sum(bool(number_by_mark(cell) or looks_like_date(cell)) for cell in cells) >= len(cells)
 
 
 def fit_quantities(table: Table, column: str, rows: Tensor | None = None, advice: str = "") -> Quantities:
     """The spelling comes from the whole table, and the size of its numbers from `rows`."""
-    if not any(map(looks_like_date, filled(table.columns[column]))):
+    if not any(map(looks_like_date, table.columns[column].samples)):
         return Numbers.fit(table, column, rows, advice)
     dates = Dates.fit(table, column)
     dates.read(table, column, advice)
@@ -275,17 +340,24 @@ class Names:
         retyped = Counter(map(as_retyped, {folded(reading.name(cell)) for cell in cells}))
         return replace(reading, alike=tuple(sorted(name for name, count in retyped.items() if count > 1)))
 
+    @classmethod
+    def of_column(cls, table: Table, column: str) -> Self:
+        return table.once(("names", column), lambda: cls.fit(table.columns[column].distinct.values))
+
     def name(self, cell: Cell) -> str:
         return "" if self.are_numbers and is_gap(cell) else as_name(cell)
 
-    def read(self, table: Table, column: str) -> list[str]:
+    def read(self, table: Table, column: str) -> Coded[str]:
         """Empty for a gap."""
-        names = {cell: self.name(cell) for cell in dict.fromkeys(table.columns[column])}
-        for cell, name in names.items():
-            if not isinstance(cell, str) and self.alike and as_retyped(name) in self.alike:
+        return table.once((self, column), lambda: self._read(table, column))
+
+    def _read(self, table: Table, column: str) -> Coded[str]:
+        cells = table.columns[column].distinct
+        for cell in cells.values if self.alike else ():
+            if not isinstance(cell, str) and as_retyped(self.name(cell)) in self.alike:
                 problem = "stands for several codes of the training table; keep the column as text (dtype=str)"
                 raise table.refuse(column, cell, problem)
-        return [names[cell] for cell in table.columns[column]]
+        return cells.map(self.name)
 
     def match(self, names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
         """The `known` name that each of `names` means, if any: in any case, and as pandas may have retyped either."""
@@ -304,8 +376,11 @@ class Names:
         return matches
 
 
-def in_one_case(names: list[str]) -> list[str]:
+def in_one_case(names: Coded[str]) -> Coded[str]:
     """Names that differ only in case or spacing, all in their commonest spelling."""
-    counts = Counter(names)
-    commonest = {folded(name): name for name in sorted(counts, key=lambda name: (counts[name], name))}
-    return [commonest[folded(name)] for name in names]
+    folds = dict(zip(names.values, map(folded, names.values), strict=True))
+    if len(set(folds.values())) == len(folds):
+        return names
+    counts = names.counts()
+    commonest = {folds[name]: name for name in sorted(counts, key=lambda name: (counts[name], name))}
+    return names.map(lambda name: commonest[folds[name]])

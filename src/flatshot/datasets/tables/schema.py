@@ -18,6 +18,7 @@ from flatshot.core.inputs import (
     TextInputs,
     ValueTarget,
 )
+from flatshot.datasets.coded import Coded
 from flatshot.datasets.tables.columns import CategoryFeature, Feature, NameColumn, NumberFeature, QuantityColumn
 from flatshot.datasets.tables.files import Table
 from flatshot.datasets.tables.readings import Dates, Names, Numbers, NumbersOrDates, Quantities, fit_quantities
@@ -37,15 +38,15 @@ class ClassLabels(NameColumn):
     classes: tuple[str, ...] = ()
     """Those that all groups share. Empty if the classes are the tasks."""
 
-    def names(self, table: Table) -> list[str]:
+    def names(self, table: Table) -> Coded[str]:
         """Another table may have other classes, and among words `None` is one even if training had only numbers."""
         column = table.find(self.name)
         reading = self.reading
         if reading.are_numbers:
-            reading = replace(reading, are_numbers=Names.fit(table.columns[column]).are_numbers)
+            reading = replace(reading, are_numbers=Names.of_column(table, column).are_numbers)
         names = reading.read(table, column)
-        matches = reading.match(filter(None, names), self.classes)
-        return [matches.get(name, name) for name in names]
+        matches = reading.match(filter(None, names.values), self.classes)
+        return names.map(lambda name: matches.get(name, name))
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Schema:
         def refitted(column: _Column) -> _Column:
             name = table.find(column.name)
             is_names = isinstance(column, NameColumn)
-            reading: Any = Names.fit(table.columns[name]) if is_names else fit_quantities(table, name)
+            reading: Any = Names.of_column(table, name) if is_names else fit_quantities(table, name)
             if isinstance(column, NumberFeature) and isinstance(reading, Numbers) and reading.has_percent_signs:
                 _require_same_scale(table, column, reading)
             return replace(column, reading=reading)

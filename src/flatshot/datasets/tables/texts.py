@@ -1,11 +1,8 @@
-"""Text with no pretrained model: the runs of characters in it, which needs no vocabulary and suits any script."""
+"""A column or a list of texts, as they were typed."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from numbers import Real
-
-import torch
-from torch import Tensor
 
 from flatshot.core.errors import FlatshotError
 from flatshot.core.extras import need
@@ -17,7 +14,7 @@ _INVISIBLE = re.compile(r"[\s\u200b-\u200f\u2060\ufeff]*")
 
 
 def read_texts(table: Table, column: str) -> list[str]:
-    return list(map(as_text, table.columns[table.find(column)]))
+    return table.columns[table.find(column)].distinct.map(as_text).tolist()
 
 
 def as_texts(values: Iterable[object]) -> list[str]:
@@ -37,22 +34,3 @@ def as_text(value: object) -> str:
     """With the quotes, dashes and spaces that a word processor put in as they were typed. Empty if nothing shows."""
     text = str(as_cell(value)).translate(_AS_TYPED)
     return "" if _INVISIBLE.fullmatch(text) else text
-
-
-class Ngrams:
-    """Which runs of two to five characters each text has, hashed into `WIDTH` places, at unit length."""
-
-    WIDTH = 4096
-
-    def __init__(self, texts: Sequence[str]) -> None:
-        from sklearn.feature_extraction.text import HashingVectorizer
-
-        hashing = HashingVectorizer(analyzer="char_wb", ngram_range=(2, 5), n_features=self.WIDTH, binary=True)
-        self._sparse = hashing.transform(texts).astype("float32")
-
-    def __getitem__(self, numbers: Tensor, /) -> Tensor:
-        dense = torch.from_numpy(self._sparse[numbers.flatten().cpu().numpy()].toarray())
-        return dense.view(*numbers.shape, self.WIDTH).to(numbers.device)
-
-    def to(self, device: torch.device, /) -> "Ngrams":
-        return self

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from flatshot.core.errors import FlatshotError
 from flatshot.core.inputs import InputSpec
+from flatshot.datasets.coded import Coded
 from flatshot.datasets.tables.columns import CategoryFeature, RowEncoder, read_features
 from flatshot.datasets.tables.files import Table, match_column, read_table
 from flatshot.datasets.tables.loading import read_groups, read_times
@@ -45,7 +47,7 @@ class RowReader(Reader):
             targets = target.values(table).tolist()
             labelled = [place for place, value in enumerate(targets) if not math.isnan(value)]
         else:
-            targets = target.names(table) if target.classes else in_one_case(target.names(table))
+            targets = (target.names(table) if target.classes else in_one_case(target.names(table))).tolist()
             labelled = [place for place, label in enumerate(targets) if label]
         if not labelled:
             raise FlatshotError(f"{table.source} has no row with a {table.find(target.name)!r}")
@@ -57,13 +59,13 @@ class RowReader(Reader):
     def _in_order(self, table: Table, items: Items, places: Sequence[int]) -> Items:
         """Oldest first, if the run was trained so."""
         if self.schema.time:
-            places = sorted(places, key=read_times(table, self.schema.time, places).tolist().__getitem__)
+            places = sorted(places, key=read_times(table, self.schema.time, np.array(places)).tolist().__getitem__)
         return self._as_examples(items.take(places))
 
     def _as_examples(self, items: Items) -> Items:
         if blank := set(self.unanswerable(items)):
             items = items.take([place for place in range(len(items)) if place not in blank])
-        return replace(items, groups=in_one_case(list(items.groups))) if items.groups else items
+        return replace(items, groups=in_one_case(Coded.of(items.groups)).tolist()) if items.groups else items
 
     @property
     def _needed(self) -> list[str]:
@@ -80,7 +82,7 @@ class RowReader(Reader):
         items, group = self._values(table), self.schema.group
         if group is None or match_column(group.name, table.columns) is None:
             return items
-        return replace(items, groups=read_groups(table, group, range(len(table.rows))))
+        return replace(items, groups=read_groups(table, group, np.arange(len(table.rows))).tolist())
 
     @functools.cached_property
     def encoder(self) -> nn.Module:

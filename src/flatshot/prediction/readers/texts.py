@@ -11,7 +11,8 @@ from flatshot.backbones import Backbone
 from flatshot.core.episodes import Nested
 from flatshot.core.inputs import InputSpec
 from flatshot.datasets.tables.files import TABLE_SUFFIXES, Table, names_all
-from flatshot.datasets.tables.texts import Ngrams, as_texts, read_texts
+from flatshot.datasets.tables.ngrams import Ngrams
+from flatshot.datasets.tables.texts import as_texts, read_texts
 from flatshot.prediction.readers.arrays import Reader, is_flat
 from flatshot.prediction.readers.items import Items
 from flatshot.prediction.readers.rows import RowReader
