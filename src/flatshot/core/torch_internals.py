@@ -87,6 +87,11 @@ def schema_of(operator: Operator) -> Any:
     return operator._schema
 
 
+def writes_to(tensor: Tensor) -> int:
+    """How many in-place operations it and its views have had."""
+    return tensor._version
+
+
 def is_composite(operator: Operator) -> bool:
     return operator._can_decompose()
 
@@ -98,9 +103,11 @@ class Shell(Tensor):
 
     @classmethod
     def like(cls, tensor: Tensor) -> Self:
-        return cls._make_wrapper_subclass(
-            cls, tensor.shape, tensor.stride(), tensor.storage_offset(), dtype=tensor.dtype, device=tensor.device
-        )
+        return cls.of(tensor.shape, tensor.stride(), tensor.storage_offset(), like=tensor)
+
+    @classmethod
+    def of(cls, shape: Sequence[int], strides: Sequence[int], offset: Any = 0, *, like: Tensor) -> Self:
+        return cls._make_wrapper_subclass(cls, shape, strides, offset, dtype=like.dtype, device=like.device)
 
     def lay_out_as(self, tensor: Tensor) -> None:
         with torch._C._DisableTorchDispatch():

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from traceback import walk_tb
 from typing import Any, TypeGuard
 
@@ -17,7 +17,6 @@ from flatshot.core.episodes import Episodes, Examples, Nested, map_tensors
 from flatshot.core.errors import UnsupportedModuleError, require_known
 from flatshot.core.torch_internals import AnyBatchNorm, BatchOrInstanceNorm
 from flatshot.engine import stock
-from flatshot.engine.kernels import fusion
 from flatshot.engine.kernels.norms import NORMS, Statistics
 from flatshot.engine.kernels.stand_ins import StandIns
 from flatshot.engine.losses import Loss, Structured
@@ -98,7 +97,7 @@ class Network:
             # A product copies a weight's derivatives too. `view_as_complex` cannot read a slice of a flat vector.
             replacements |= {id(own): replacements[id(own)] * 1 for own in self.tensors.values() if own.requires_grad}
         statistics.names = {id(replacements[id(own)]): name for name, own in self.tensors.items()}
-        states = {layer: self._state_of(layer, replacements, statistics) for layer in self.layers}
+        states = {layer: self._state_of(layer, replacements) for layer in self.layers}
         with self.running(Snapshot(states, has_contents=not self.is_stock), statistics, key, stream):
             yield
 
@@ -112,7 +111,7 @@ class Network:
                 stack.enter_context(unfused_recurrence)
             if self.autocast is not None:
                 stack.enter_context(torch.autocast(key.device.type, self.autocast, cache_enabled=False))
-            stack.enter_context(StandIns(statistics, self.fused))
+            stack.enter_context(StandIns(statistics, self.fused, self.folded))
             if self.keys_each_draw:
                 stack.enter_context(KeyedRandomness(key, stream))
             stack.enter_context(snapshot.restored())
@@ -125,7 +124,7 @@ class Network:
         """For a method's own code: within this it is repeatable and twice differentiable, as the model is."""
         return self.but(autocast=None).running(Snapshot({}), _OwnStatistics(), key, _PARTS)
 
-    def _state_of(self, layer: nn.Module, replacements: dict[int, Tensor], statistics: Statistics) -> dict[str, Any]:
+    def _state_of(self, layer: nn.Module, replacements: dict[int, Tensor]) -> dict[str, Any]:
         state = dict(layer.__dict__) if self.is_stock else own_state(layer)
         for slots in ("_parameters", "_buffers"):
             state[slots] = {name: replacements.get(id(own)) for name, own in state[slots].items()}
@@ -134,8 +133,6 @@ class Network:
             # PyTorch's own would only count batches in training, but a subclass may compute otherwise.
             is_pytorchs = type(layer).forward.__module__.startswith("torch.")
             state["training"] &= not (is_pytorchs or self.norm == "running" or self.is_frozen(layer))
-        if self.fused and isinstance(layer, nn.Sequential) and type(layer).forward is nn.Sequential.forward:
-            state.setdefault("forward", partial(fusion.run_sequential, layer, statistics, self.folded))
         return state
 
     def is_frozen(self, norm: BatchOrInstanceNorm) -> bool:

@@ -29,11 +29,6 @@ def settings_of(layers: Iterable[nn.Module]) -> Hashable | None:
         return None
 
 
-def is_stock(layer: nn.Module) -> bool:
-    """Whether skipping the layer's own `forward` skips nothing of the user's."""
-    return settings_of([layer]) is not None
-
-
 def holders_of_settings(layers: Iterable[nn.Module]) -> Iterator[Collection[Any]]:
     """Every dict and list that `settings_of` looks into, but for those of a layer's own layers and tensors."""
     yield from _hooks_for_all()

@@ -55,8 +55,12 @@ class Statistics:
     def uses_stored(self, stored_mean: Tensor | None) -> bool:
         return self._mode == "running" or self.names.get(id(stored_mean)) in self.frozen
 
-    def known(self, stored_mean: Tensor | None, stored_variance: Tensor | None) -> Moments | None:
+    def known(self, stored_mean: Tensor | None, stored_variance: Tensor | None, training: bool) -> Moments | None:
         """The next layer's statistics, if they do not have to be measured."""
+        if not training:
+            self.asked_for.add(self.names.get(id(stored_mean)))
+            if stored_mean is not None and stored_variance is not None and id(stored_mean) not in self.names:
+                return Moments(stored_mean, stored_variance)  # Of a frozen network outside the model, as a teacher is.
         if self.uses_stored(stored_mean):
             if stored_mean is None or stored_variance is None:
                 raise UnsupportedModuleError("stores no statistics, which norm='running' needs")
@@ -110,13 +114,8 @@ class Statistics:
         eps: float = 1e-5,
     ) -> Tensor:
         """Stands in for `F.batch_norm`."""
-        if not training:
-            self.asked_for.add(self.names.get(id(running_mean)))
-        x = input.to(torch.promote_types(input.dtype, torch.float32))
-        if running_mean is not None and running_var is not None and not training and id(running_mean) not in self.names:
-            moments = Moments(running_mean, running_var)  # Of a frozen network outside the model, such as a teacher.
-        else:
-            moments = self.known(running_mean, running_var) or self.keep(self.measure(x))
+        x = at_least_float32(input)
+        moments = self.known(running_mean, running_var, training) or self.keep(self.measure(x))
         return rescale(x, *moments.affine(weight, bias, eps)).to(input.dtype)
 
     def instance_norm(
@@ -155,6 +154,10 @@ class _Moments(torch.autograd.Function):
         if isinstance(ctx.shares, Tensor):
             return rescale(x, slope, intercept) * ctx.shares, None
         return rescale(x, slope * ctx.shares, intercept * ctx.shares), None
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def channel_mean(x: Tensor, shares: Tensor | float) -> Tensor:

@@ -1,6 +1,7 @@
 """Swaps functions wherever a module calls them, in stock layers and in the user's own code alike."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,21 +10,16 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from flatshot.core.torch_internals import fused_weight_norm
-from flatshot.engine.kernels import convolution
+from flatshot.engine.kernels.blocks import Blocks
 from flatshot.engine.kernels.norms import Statistics, as_in_support
 
 
 class StandIns(TorchFunctionMode):
-    def __init__(self, statistics: Statistics, fused: bool) -> None:
+    def __init__(self, statistics: Statistics, fused: bool, folded: bool) -> None:
         super().__init__()
-
-        def batch_norm(x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *rest: Any) -> Tensor:
-            return statistics.batch_norm(x, mean, variance, weight, bias, *rest[:3])
-
         self._table: dict[Any, Callable[..., Any]] = {
             F.batch_norm: statistics.batch_norm,
             F.instance_norm: statistics.instance_norm,
-            torch.batch_norm: batch_norm,
             as_in_support: statistics.carry,
             fused_weight_norm: _weight_norm,
             F.hardsigmoid: _hardsigmoid,
@@ -31,10 +27,17 @@ class StandIns(TorchFunctionMode):
             F.embedding_bag: _embedding_bag,
         }
         if fused:
-            self._table |= {torch.conv2d: convolution.conv2d, Tensor.view: _view}
+            self._table |= Blocks(statistics, folded).stand_ins() | {Tensor.view: _view}
+        self._table[torch.batch_norm] = partial(_reordered, self._table[F.batch_norm])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._table.get(func, func)(*args, **(kwargs or {}))
+
+
+def _reordered(
+    batch_norm: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *rest: Any
+) -> Tensor:
+    return batch_norm(x, mean, var, weight, bias, *rest[:3])
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from flatshot.core import torch_internals as internals
 from flatshot.core.episodes import map_tensors
 from flatshot.core.torch_internals import FakeTensor, Operator, OperatorMode, Shell
+from flatshot.engine.kernels.deferring import Deferred
 
 aten = torch.ops.aten
 
@@ -35,6 +36,8 @@ class Recorded(Shell):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """One that the function kept goes on as its value."""
+        if Deferred in types:
+            return NotImplemented
         args, kwargs = map_tensors(lambda each: each.value if isinstance(each, cls) else each, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -75,6 +78,8 @@ class _Recorder(OperatorMode):
         return internals.GraphModuleCompiledOnUse(self._constants, self._graph)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Deferred in types:
+            return NotImplemented  # It calls the operators itself, and those are recorded.
         kwargs = kwargs or {}
         with internals.without_function_modes():
             if (parts := _in_other_operators(func)) is not None:
