@@ -7,6 +7,7 @@ import typer
 
 import flatshot
 from flatshot.cli import comparing, examining, listing, predicting, reproducing, training
+from flatshot.cli.allocator import keep_freed_memory
 from flatshot.cli.output import printable, warnings_as_lines
 from flatshot.core.errors import FlatshotError
 
@@ -40,6 +41,8 @@ def _no_command(context: typer.Context, version: bool = typer.Option(False, "--v
 
 def main(arguments: list[str] | None = None) -> int:
     """Bad input ends in one line on stderr and status 2."""
+    if arguments is None:  # The process is the command's own, and not that of a program which calls this.
+        keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
     try:

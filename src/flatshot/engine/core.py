@@ -18,7 +18,6 @@ from flatshot.engine.autotuning.policy import Policy
 from flatshot.engine.batch import Inputs
 from flatshot.engine.keys import Key, signature
 from flatshot.engine.network import Network, Probe
-from flatshot.engine.runtime.allocator import keep_freed_memory
 from flatshot.engine.runtime.precision import PRECISIONS, arithmetic
 from flatshot.engine.tracing.survey import Backoff, Request, Survey, Traces
 from flatshot.engine.weights import Partition
@@ -140,8 +139,6 @@ class Assignment:
     def workload(self, episodes: Episodes, keys: Tensor, members: Tensor | None = None) -> Workload:
         """Get ready for `episodes`, whose dropout masks come from `keys`."""
         engine, device, tasks = self._engine, keys.device, len(episodes)
-        if keys.is_cpu and engine.path != "plain":
-            keep_freed_memory()
         work = self._key, tasks
         runner, survey = self._begin(episodes, keys, autotunes=engine.autotuning.applies_to(work))
         if self._growth is None or not self.network.is_stock:

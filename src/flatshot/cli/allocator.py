@@ -1,7 +1,6 @@
 """Stops the C allocator from handing a step's memory back to the system, only to fault it in again at the next."""
 
 import ctypes
-import functools
 import os
 import platform
 
@@ -10,7 +9,6 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD = -1, -2, -3
 _SETTINGS = {_TRIM_THRESHOLD: 2**29, _TOP_PAD: 2**26, _MMAP_THRESHOLD: 2**25}
 
 
-@functools.cache
 def keep_freed_memory() -> None:
     """For the whole process, so it yields to anyone who has tuned the allocator through the environment."""
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
