@@ -51,6 +51,18 @@ def residual_net() -> nn.Module:
     return nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), *stages, nn.Flatten(), nn.Linear(32 * 16, 5))
 
 
+class HandwrittenConv4(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.convs = nn.ModuleList(nn.Conv2d(channels, 48, 3, padding=1) for channels in (3, 48, 48, 48))
+        self.norms, self.head = nn.ModuleList(nn.BatchNorm2d(48) for _ in range(4)), nn.Linear(48 * 4, 7)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for conv, norm in zip(self.convs, self.norms, strict=True):
+            x = F.max_pool2d(F.relu(norm(conv(x))), 2)
+        return self.head(x.flatten(1))
+
+
 def transformer() -> nn.Module:
     layers = [nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, batch_first=True) for _ in range(2)]
     return nn.Sequential(nn.Linear(8, 32), *layers, nn.Flatten(), nn.Linear(32 * 12, 5))
@@ -70,6 +82,9 @@ WORKLOADS = {
     "sinusoid": Workload("Sinusoid", fs.models.mlp, (1,), tasks=25, support=10, queries=10, ways=None, inner_steps=1),
     "odd-conv": conv4_workload(
         "Conv-4, 48 filters, 40×40, 7-way 2-shot", 3, 40, ways=7, shots=2, queries=3, tasks=3, width=48
+    ),
+    "handwritten": Workload(
+        "The 48-filter Conv-4 in a hand-written forward", HandwrittenConv4, (3, 40, 40), 3, 14, 21, ways=7
     ),
     "residual": Workload("A residual net", residual_net, (3, 32, 32), tasks=4, support=5, queries=25, ways=5),
     "transformer": Workload("A small transformer", transformer, (12, 8), tasks=8, support=5, queries=25, ways=5),
