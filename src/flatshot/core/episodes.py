@@ -1,6 +1,6 @@
 """A batch of few-shot tasks."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -90,7 +90,7 @@ class Episodes:
 
     @property
     def parts(self) -> tuple[Nested, ...]:
-        """Every field that may hold tensors."""
+        """The fields of `support`, those of `query`, and the context."""
         return _PARTS(self)
 
     def __len__(self) -> int:
@@ -100,11 +100,14 @@ class Episodes:
         return self._map(lambda tensor: tensor[tasks], self.context)
 
     def split(self, size: int) -> list["Episodes"]:
-        """Into runs of `size` tasks. On a CPU each has memory of its own, since rounding may depend on alignment."""
-        cut: Any = torch.split_copy if self.support_y.is_cpu else torch.split
-        columns = [cut(tensor, size) for tensor in tensors_in((self.support, self.query))]
-        pieces = (piece for run in zip(*columns, strict=True) for piece in run)
-        return [self._map(lambda _: next(pieces), self.context) for _ in columns[0]]
+        """Into runs of `size` tasks."""
+        own = {name: getattr(self, name) for name in _PER_TASK if getattr(self, name) is not None}
+        runs = zip(*(_split(nested, size) for nested in own.values()), strict=True)
+        pieces, is_vouched = [], self._is_vouched
+        for run in runs:
+            pieces.append(piece := object.__new__(Episodes))  # Its shapes need no second check.
+            vars(piece).update(vars(self), **dict(zip(own, run, strict=True)))
+        return [piece.vouched() for piece in pieces] if is_vouched else pieces
 
     def to(self, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> "Episodes":
         """The same episodes on `device`, with floating-point tensors as `dtype`."""
@@ -173,7 +176,20 @@ class Episodes:
         return like.vouched() if self._is_vouched else like
 
 
-_PARTS = attrgetter("support_x", "support_y", "query_x", "query_y", "support_mask", "query_mask", "context")
+_PER_TASK = ("support_x", "support_y", "support_mask", "query_x", "query_y", "query_mask")
+_PARTS = attrgetter(*_PER_TASK, "context")
+_ALIGNMENT = 64
+
+
+def _split(nested: Nested, size: int) -> Sequence[Nested]:
+    """On a CPU each piece is aligned as a new tensor is, since rounding may depend on that."""
+    if not isinstance(nested, Tensor):
+        columns = [_split(tensor, size) for tensor in tensors_in(nested)]
+        pieces = (piece for run in zip(*columns, strict=True) for piece in run)
+        return [map_tensors(lambda _: next(pieces), nested) for _ in columns[0]]
+    is_aligned = nested.is_contiguous() and nested[:size].nbytes % _ALIGNMENT == 0
+    cut: Any = torch.split if is_aligned or not nested.is_cpu else torch.split_copy
+    return list(cut(nested, size))
 
 
 def _check_shapes(part: str, examples: Examples) -> None:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
@@ -29,6 +30,11 @@ unwatched: Callable[[], AbstractContextManager[object]] = _disable_current_modes
 without_function_modes = torch._C.DisableTorchFunction
 zeros_without_memory = torch.ops.aten._efficientzerotensor.default
 pack_padded_sequence = torch.ops.aten._pack_padded_sequence.default
+_without_gradients = torch._C._AutoDispatchBelowAutograd
+_OF_ADAMS_GROUP = itemgetter(
+    "lr", "betas", "eps", "weight_decay", "maximize", "fused", "amsgrad", "decoupled_weight_decay", "differentiable"
+)
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
@@ -38,49 +44,54 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 
 def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
-    """End to end, in new memory."""
-    flat: Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
-    return flat if len(tensors) > 1 else flat.clone()
+    """Their values end to end, in new memory."""
+    with below_autograd():
+        flat: Tensor = torch._C._nn.flatten_dense_tensors(list(tensors))
+        return flat if len(tensors) > 1 else flat.clone()
 
 
 def unflatten_as(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Views of `flat` in the shapes of `tensors`."""
-    pieces: list[Tensor] = torch._C._nn.unflatten_dense_tensors(flat, list(tensors))
+    """The memory of `flat`, cut into the shapes of `tensors`."""
+    with below_autograd():
+        pieces: list[Tensor] = torch._C._nn.unflatten_dense_tensors(flat, list(tensors))
     return pieces
 
 
-def step_as_fused_adam(optimizer: Any) -> bool:
-    """Calls the kernel that `optimizer.step()` would, if that is all it would do. Its Python takes thrice as long.
+def adams_kernel(optimizer: Any) -> Callable[[float], None] | None:
+    """What `optimizer.step()` would call now, from a factor on its rate. The Python around it takes ten times as long.
 
-    Says whether it did: only for a fused Adam of one group on a CPU, with no hook, that has taken a step before.
+    `None` unless it is a fused Adam of one group on a CPU, which nothing observes and which has taken a step.
     """
     if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1 or _is_observed(optimizer):
-        return False
-    (group,) = optimizer.param_groups
-    weights = [each for each in group["params"] if each.grad is not None]
-    states = [optimizer.state.get(each, {}) for each in weights]
-    is_plain = group["fused"] and not any(map(group.get, ("amsgrad", "decoupled_weight_decay", "differentiable")))
-    if not (is_plain and states and all(states)) or any(not each.is_cpu or each.grad.is_sparse for each in weights):
-        return False
-    if len({each.dtype for each in weights}) > 1 or not all(isinstance(beta, float) for beta in group["betas"]):
-        return False
-    means, squares, steps = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
-    (beta1, beta2), options = group["betas"], {name: group[name] for name in ("lr", "weight_decay", "eps", "maximize")}
-    with torch.no_grad():
-        torch._foreach_add_(steps, 1)
-        gradients = [each.grad for each in weights]
-        torch._fused_adam_(
-            weights, gradients, means, squares, [], steps, beta1=beta1, beta2=beta2, amsgrad=False, **options
-        )
-    return True
+        return None
+    lr, (beta1, beta2), eps, decay, maximize, is_fused, *variants = _OF_ADAMS_GROUP(group := optimizer.param_groups[0])
+    if not is_fused or any(variants) or type(beta1) is not float or type(beta2) is not float:
+        return None
+    rows: list[tuple[Tensor, ...]] = []
+    for weight in group["params"]:
+        if (gradient := weight.grad) is not None:
+            state = optimizer.state.get(weight)
+            if not (state and weight.is_cpu) or gradient.is_sparse or (rows and weight.dtype is not rows[0][0].dtype):
+                return None
+            rows.append((weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"]))
+    if not rows:
+        return None
+    (*tensors, steps), ones = zip(*rows, strict=True), [_ONE] * len(rows)  # A number would be made a tensor for each.
+    options = {"beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": decay, "maximize": maximize}
+
+    def step(factor: float) -> None:
+        with _without_gradients():
+            torch._foreach_add_(steps, ones)
+            torch._fused_adam_(*tensors, [], steps, lr=lr * factor, amsgrad=False, **options)  # type: ignore[call-overload]
+
+    return step
 
 
 def _is_observed(optimizer: Any) -> bool:
-    """By a hook, a scheduler's or a gradient scaler's attributes, or another `step`."""
-    hooks = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    if any(hooks) or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
-        return True
-    return "step" in vars(optimizer) or "grad_scale" in vars(optimizer)
+    """By a hook, a scheduler or a gradient scaler."""
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    is_hooked = any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
+    return is_hooked or "step" in vars(optimizer) or "found_inf" in vars(optimizer)
 
 
 def schema_of(operator: Operator) -> Any:

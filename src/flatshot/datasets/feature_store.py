@@ -17,6 +17,7 @@ from flatshot.core.errors import FlatshotError
 from flatshot.datasets.cache import cache_folder
 from flatshot.datasets.identity import digest_of
 from flatshot.datasets.progress import progress_bar
+from flatshot.datasets.tasks import look_up
 
 _CHECKED_BYTES = 2**26
 _DTYPE = np.dtype(np.float32)
@@ -47,7 +48,8 @@ class FeatureStore:
             self._values, self._places = torch.from_numpy(values), order.argsort()
 
     def __getitem__(self, numbers: Tensor, /) -> Tensor:
-        return self._values[self._places[numbers.cpu()]].to(numbers.device)
+        found: Tensor = look_up(self._values, self._places[numbers.cpu()])
+        return found.to(numbers.device)
 
     def to(self, device: torch.device, /) -> "FeatureStore":
         return self

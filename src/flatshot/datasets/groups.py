@@ -23,7 +23,7 @@ from flatshot.datasets.splitting import (
     draw_classes,
     split_pool,
 )
-from flatshot.datasets.tasks import Origin, Splits, Store, Tasks, is_known
+from flatshot.datasets.tasks import Origin, Splits, Store, Tasks, is_known, look_up
 
 _EPISODE = EpisodeSize(shots=10, queries=10)
 
@@ -130,7 +130,7 @@ class GroupTasks(Tasks):
 
     def draw(self, keys: Tensor) -> Episodes:
         _, support, query = self.choose(keys)
-        support_x, query_x = self.store[support.numbers], self.store[query.numbers]
+        support_x, query_x = look_up(self.store, support.numbers), look_up(self.store, query.numbers)
         support_y, query_y = (self.targets[rows.numbers.to(self.targets.device)] for rows in (support, query))
         if self.unit is not None:
             place, level = (

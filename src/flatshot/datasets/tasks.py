@@ -149,6 +149,13 @@ class Store(Protocol):
     def to(self, device: torch.device, /) -> "Store": ...
 
 
+def look_up(store: Store, numbers: Tensor) -> Nested:
+    """`store[numbers]`. Indexing would copy a tensor's rows value by value."""
+    if type(store) is Tensor and store.device == numbers.device:
+        return store.index_select(0, numbers.flatten()).unflatten(0, numbers.shape)
+    return store[numbers]
+
+
 def is_known(store: Store) -> bool:
     """The user's own may give an input other values beside others, or at another time."""
     return isinstance(store, Tensor) or type(store).__module__.startswith("flatshot.")
@@ -231,9 +238,9 @@ class ClassTasks(Tasks):
         support, query = self.choose(keys)[1].split([self.shots, self.queries], dim=2)
         labels = torch.arange(self.ways, device=keys.device)[:, None]
         return Episodes(
-            self.store[support.flatten(1)],
+            look_up(self.store, support.flatten(1)),
             labels.expand_as(support).flatten(1),
-            self.store[query.flatten(1)],
+            look_up(self.store, query.flatten(1)),
             labels.expand_as(query).flatten(1),
             context=self.context,
             ways=self.ways,

@@ -57,8 +57,11 @@ def live_norms(network: Network) -> Sequence[nn.Module]:
     return [] if network.norm == "running" else [each for each in network.tracking_norms if not network.is_frozen(each)]
 
 
+def bounded_embeddings(network: Network) -> list[Any]:
+    return [layer for layer in network.embeddings if layer.max_norm is not None]
+
+
 def shorten_embeddings(network: Network) -> None:
     """What `max_norm` does to a row before any use, done to them all, so that adaptation starts from such rows."""
-    for layer in network.embeddings:
-        if layer.max_norm is not None:
-            layer.weight.detach().renorm_(layer.norm_type, 0, layer.max_norm)
+    for layer in bounded_embeddings(network):
+        layer.weight.detach().renorm_(layer.norm_type, 0, layer.max_norm)

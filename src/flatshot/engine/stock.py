@@ -29,15 +29,17 @@ def settings_of(layers: Iterable[nn.Module]) -> Hashable | None:
         return None
 
 
+def is_of_a_library(layer: nn.Module) -> bool:
+    kind: Any = type(layer)
+    return _is_library_class(kind, kind.forward)
+
+
 def holders_of_settings(layers: Iterable[nn.Module]) -> Iterator[Collection[Any]]:
-    """Every dict and list that `settings_of` looks into, but for those of a layer's own layers and tensors."""
+    """The dicts and lists of hooks and of settings that `settings_of` looks into."""
     yield from _hooks_for_all()
-    for layer in layers:
-        kind: Any = type(layer)
-        if _is_library_class(kind, kind.forward):
-            yield (state := vars(layer))
-            yield from (state[kind] for kind in _HOOKS)
-            yield from _holders_in(state[name] for name in state.keys() - _NOT_SETTINGS)
+    for state in map(vars, filter(is_of_a_library, layers)):
+        yield from (state[kind] for kind in _HOOKS)
+        yield from _holders_in(state[name] for name in state.keys() - _NOT_SETTINGS)
 
 
 def _holders_in(values: Iterable[Any]) -> Iterator[Collection[Any]]:
@@ -57,12 +59,11 @@ def _hooks_for_all() -> list[dict[int, Any]]:
 def _of_layer(layer: nn.Module, numbers: dict[int, int]) -> Hashable:
     """Its layers and tensors are numbered as they first appear, so that tied ones differ from separate ones."""
     state = layer.__dict__
-    kind: Any = type(layer)
-    if not _is_library_class(kind, kind.forward) or any(map(state.get, _HOOKS)):
+    if not is_of_a_library(layer) or any(map(state.get, _HOOKS)):
         raise _NotStock
     parts = (("", layer), *state["_modules"].items(), *state["_parameters"].items(), *state["_buffers"].items())
     return (
-        kind,
+        type(layer),
         *[(name, numbers.setdefault(id(part), len(numbers))) for name, part in parts],
         *[(name, _of_value(value)) for name, value in state.items() if name not in _NOT_SETTINGS],
     )

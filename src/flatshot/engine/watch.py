@@ -1,18 +1,18 @@
 """Keeps what has been worked out about a module for as long as its layers stay as they are."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter, is_
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from flatshot.engine import stock
 
 Answer = TypeVar("Answer")
 
 _MOST_ANSWERS = 16
-_OF_A_LAYER = attrgetter("__class__", "__class__.forward", "__dict__", "_modules", "_parameters", "_buffers")
+_SLOTS, _FORWARD = attrgetter("_modules", "_parameters", "_buffers"), attrgetter("forward")
 _OF_A_TENSOR = attrgetter("shape", "dtype", "device", "requires_grad")
 
 
@@ -24,25 +24,30 @@ class Watch:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules, self._layers = modules, [layer for module in modules for layer in module.modules()]
-        slots = [slot for layer in self._layers for slot in (layer._parameters, layer._buffers)]
-        self._tensors = [tensor for slot in slots for tensor in slot.values() if tensor is not None]
-        holders = [*slots, *(layer._modules for layer in self._layers), *stock.holders_of_settings(self._layers)]
-        self._empty, self._filled = [each for each in holders if not each], [each for each in holders if each]
-        self._views = [each.values() if isinstance(each, dict) else each for each in self._filled]
-        self._dicts = [each for each in self._filled if isinstance(each, dict)]
-        self._objects, self._descriptions = self._look()
+        self._classes = list({type(layer) for layer in self._layers})
+        self._own_layers = [layer for layer in self._layers if not stock.is_of_a_library(layer)]
+        slots = [slot for layer in self._layers for slot in _SLOTS(layer)]
+        self._tensors = [each for slot in slots for each in slot.values() if isinstance(each, Tensor)]
+        holders = [*slots, *stock.holders_of_settings(self._layers)]
+        self._empty, filled = [each for each in holders if not each], [each for each in holders if each]
+        states = [vars(layer) for layer in self._layers if stock.is_of_a_library(layer)]
+        self._contents = [each.values() if isinstance(each, dict) else each for each in (*filled, *states)]
+        self._named = [each for each in filled if isinstance(each, dict)]
+        self._objects, self._descriptions = list(self._find_objects()), self._describe()
 
     def sees_no_change(self, modules: Sequence[nn.Module]) -> bool:
-        if modules != self._modules or any(self._empty):
+        if modules != self._modules or any(self._empty) or self._describe() != self._descriptions:
             return False
-        objects, descriptions = self._look()
-        return descriptions == self._descriptions and all(map(is_, objects, self._objects))
+        return all(map(is_, self._find_objects(), self._objects))
 
-    def _look(self) -> tuple[list[Any], list[Any]]:
-        """What must be the same objects, and what need only be equal."""
-        objects = [*chain.from_iterable(map(_OF_A_LAYER, self._layers)), *chain.from_iterable(self._views)]
-        names = chain.from_iterable(self._dicts)
-        return objects, [*map(len, self._filled), *names, *map(_OF_A_TENSOR, self._tensors)]
+    def _find_objects(self) -> Iterator[Any]:
+        """What must stay the same objects: 1 equals 1.0, and tensors are compared by their values."""
+        return chain(map(vars, self._layers), *map(_SLOTS, self._own_layers), *self._contents)
+
+    def _describe(self) -> list[Any]:
+        """What must stay equal."""
+        kinds = *map(type, self._layers), *map(_FORWARD, self._classes), *map(_OF_A_TENSOR, self._tensors)
+        return [*kinds, *map(len, self._contents), *chain(*self._named)]
 
 
 class Answers:

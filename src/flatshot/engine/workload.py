@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flatshot.core import ranks
-from flatshot.core.episodes import Nested, tensors_in
+from flatshot.core.episodes import Episodes, Nested, tensors_in
 from flatshot.engine.batch import Batch, Inputs
 from flatshot.engine.keys import Key, signature
 from flatshot.engine.network import Network
@@ -66,6 +66,8 @@ class Workload:
     """This rank's tasks, if other ranks compute the rest."""
     is_small: bool = False
     """Whether it is one chunk on a CPU, and so small that Python takes much of its time."""
+    replay: Replay | None = field(default=None, init=False)
+    """Set by `run`, if that did nothing but replay."""
 
     @property
     def network(self) -> Network:
@@ -77,11 +79,13 @@ class Workload:
         if not (self.is_small and routine.is_repeatable) or runner.traces is None:
             with arithmetic(self.precision, device):
                 return routine(self, *tensors)
-        with nullcontext() if is_stock and is_exact_on_cpu() else arithmetic(self.precision, device):
+        needs_nothing = is_stock and is_exact_on_cpu()
+        with nullcontext() if needs_nothing else arithmetic(self.precision, device):
             call = Key(routine, len(self.inputs.keys), signature(tensors))
             found = {request: self.survey.find(request) for request in runner.requests.get(call, ())}
             arguments = self.inputs, tensors, [*found.values()]
             if (replay := runner.replays[_variant(call, found)]).is_ready:
+                self.replay = replay if needs_nothing else None
                 return replay(arguments)
 
             def on(given: Nested) -> Nested:
@@ -94,6 +98,12 @@ class Workload:
             if _is_pure(self.survey.found):
                 replay.learn(on, arguments, results)
             return results
+
+    def run_again(self, episodes: Episodes, keys: Tensor, *tensors: Tensor) -> Nested:
+        """The `replay` on others of the same shapes, for a caller who knows that nothing else has changed."""
+        assert self.replay is not None
+        *per_task, context = episodes.parts
+        return self.replay((per_task, keys, self.inputs.constants, context, tensors))
 
     def sum(self, job: Job, *tensors: Tensor | None) -> list[Tensor]:
         """The sum over all tasks, for a job that returns sums over its own."""

@@ -13,7 +13,7 @@ from flatshot.core.devices import send
 from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.core.targets import TargetSpec
-from flatshot.core.torch_internals import below_autograd, flatten_all
+from flatshot.core.torch_internals import flatten_all
 from flatshot.engine import Assignment, Engine, Loss, Memo, Network, Workload, state
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.methods.bilevel import Bilevel
@@ -70,8 +70,7 @@ class Adaptable:
 
     def keys(self, tasks: int) -> Tensor:
         """The key of each task, on the host."""
-        run, place = divmod(self.step, _STEPS_KEYED_AT_ONCE)
-        return _keys_of_run(self.seed, run, tasks)[place]
+        return task_keys(self.seed, self.step, tasks)
 
     def network(self, *, training: bool) -> Network:
         return Network(self.meta_model, self.loss, self.norm, training, self.meta_model.frozen_norms)
@@ -142,8 +141,12 @@ class Adaptable:
 
 def _theta(problem: Bilevel, network: Network) -> Tensor:
     state.shorten_embeddings(network)
-    with below_autograd():
-        return flatten_all([network.tensors[name] for name in problem.theta.names])
+    return flatten_all([network.tensors[name] for name in problem.theta.names])
+
+
+def task_keys(seed: int, step: int, tasks: int) -> Tensor:
+    run, place = divmod(step, _STEPS_KEYED_AT_ONCE)
+    return _keys_of_run(seed, run, tasks)[place]
 
 
 @functools.lru_cache(maxsize=128)

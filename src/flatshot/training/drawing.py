@@ -9,7 +9,7 @@ from flatshot.datasets.tasks import Tasks
 
 _MOST_BYTES, _MOST_EPISODES = 2**28, 1000
 # On a CPU a larger draw would leave the cache, and save nothing.
-_MOST_BYTES_ON_CPU = 2**21
+_MOST_BYTES_ON_CPU = 2**23
 
 
 class MetaBatches:
@@ -21,6 +21,11 @@ class MetaBatches:
         self._seed, self._first, self._at_once = 0, 0, 1
         self._attributes: list[object] = []
         self._writes: list[int] = []
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether it draws ahead, and so is known to give one shape and to run none of the user's Python."""
+        return self._at_once > 1
 
     def at(self, seed: int, first: int, still_wanted: int) -> Episodes:
         """The one that begins with episode number `first`. No more than `still_wanted` are drawn."""

@@ -18,7 +18,6 @@ from flatshot.core.errors import require_count, require_known
 from flatshot.core.torch_internals import copy_all, lerp_all
 from flatshot.datasets.tasks import Tasks
 from flatshot.training.evaluation import Evaluation
-from flatshot.training.optimizers import take_step
 from flatshot.training.stepping import Step
 from flatshot.training.trainable import Trainable, default_schedule
 
@@ -89,9 +88,12 @@ class Fit:
 
     def advance(self, step: Step, *, checks: bool) -> None:
         learner = step.learner
-        learner.zero_grad()
-        (step.accumulate if checks else step.accumulate_unchecked)()
-        self._step_optimizer(learner)
+        schedule = self.plan.schedule or default_schedule(learner)
+        if isinstance(schedule, str):
+            step.take(SCHEDULES[schedule](self.step / self.plan.steps), checks=checks)
+        else:
+            step.take(1.0, checks=checks)
+            schedule.step()
         learner.episodes_seen += self.plan.meta_batch
         self.step += 1
         self._recent.append(step.outer.summary)
@@ -110,14 +112,6 @@ class Fit:
             yield
         finally:
             copy_all(weights, own)
-
-    def _step_optimizer(self, learner: Trainable) -> None:
-        schedule, optimizer = self.plan.schedule or default_schedule(learner), learner.optimizer
-        if isinstance(schedule, str):
-            take_step(optimizer, SCHEDULES[schedule](self.step / self.plan.steps))
-        else:
-            take_step(optimizer)
-            schedule.step()
 
     def validate_start(self, learner: Trainable, validate: Tasks, start: dict[str, Tensor]) -> None:
         """Let the weights that training began with compete, before the first step or on resuming."""

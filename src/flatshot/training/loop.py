@@ -15,6 +15,7 @@ from flatshot.core.episodes import Episodes
 from flatshot.core.errors import DivergedError, FlatshotError, NoImprovementWarning
 from flatshot.datasets.tasks import Tasks, identity_of
 from flatshot.storage.checkpoints import Checkpoints
+from flatshot.training.cruising import Cruise
 from flatshot.training.drawing import MetaBatches
 from flatshot.training.fitting import Fit, Plan, weights_of
 from flatshot.training.stepping import Step
@@ -42,7 +43,7 @@ def fit_together(
     checkpoints = _checkpoints_for(learners, plan, given)
     with checkpoints.held() if checkpoints else nullcontext(), learners[0].engine.autotuning.planning(plan.steps):
         done = _begin(members, checkpoints, plan, validate)
-        _Loop(members, outer_steps, plan, tasks, validate, report or (lambda fit: None), checkpoints).run(done)
+        _Loop(members, outer_steps, plan, tasks, validate, report, checkpoints).run(done)
 
     for learner, fit in members:
         learner.history = fit.history
@@ -68,9 +69,11 @@ class _Loop:
     plan: Plan
     tasks: Tasks
     validate: Tasks | None
-    report: Callable[[Fit], None]
+    report: Callable[[Fit], None] | None
     checkpoints: Checkpoints | None
     _unchecked: list[Tensor] = field(default_factory=list)
+    _last: Step | None = None
+    """The step before, if nothing has run since that could change the learner."""
     _go_back: Callable[[], None] = lambda: None
 
     def __post_init__(self) -> None:
@@ -79,6 +82,7 @@ class _Loop:
     def run(self, done: int) -> None:
         # Only the first rank writes checkpoints, so it would go back alone.
         is_alone = len(self.members) == 1 and not self.members[0][0].engine.distributed
+        may_cruise = is_alone and self.report is None and isinstance(self.plan.schedule, str | None)
         try:
             for number in range(done, self.plan.steps):
                 began = time.monotonic()
@@ -93,8 +97,9 @@ class _Loop:
                         self._take(fit, step, ahead=is_alone and number > done and step.can_run_ahead)
                         if fit.is_due and not fit.diverged:
                             fit.record(learner, self.validate)
+                        self._last = step if may_cruise and self._batches.is_steady and not fit.is_due else None
                         fit.seconds += time.monotonic() - began
-                    if not fit.diverged:
+                    if self.report and not fit.diverged:
                         self.report(fit)
                 self._keep(number + 1, now=number + 1 == self.plan.steps)
         finally:
@@ -103,7 +108,12 @@ class _Loop:
     def _compute(self) -> Sequence[Step]:
         if len(self.members) == 1:
             ((learner, fit),) = self.members
-            return self.outer_steps(self._batches.at(learner.seed, learner.episodes_seen, self.plan.steps - fit.step))
+            episodes = self._batches.at(learner.seed, learner.episodes_seen, self.plan.steps - fit.step)
+            if (last := self._last) is not None:
+                self._last = cruise = last if isinstance(last, Cruise) else Cruise.after(last, episodes)
+                if cruise is not None and cruise.go_on(episodes):
+                    return [cruise]
+            return self.outer_steps(episodes)
         count = self.plan.meta_batch
         keys = [self.tasks.keys(count, seed=each.seed, first=each.episodes_seen) for each, _ in self.members]
         return self.outer_steps(self.tasks.draw(torch.cat(keys)))
@@ -132,7 +142,7 @@ class _Loop:
         ((_, fit),) = self.members
         self._go_back()
         for again in range(len(totals)):
-            if again:
+            if again and self.report:
                 self.report(fit)
             self._take(fit, *self._compute(), ahead=False)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from flatshot.core.errors import FlatshotError, require_rate
-from flatshot.core.torch_internals import step_as_fused_adam
+from flatshot.core.torch_internals import adams_kernel
 from flatshot.methods import Solver
 
 MakesOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
@@ -50,15 +50,17 @@ class OuterOptimizer:
         self._trainable_so_far = list(trainable.values())
 
 
-def take_step(optimizer: Optimizer, factor: float | None = None) -> None:
+def take_step(optimizer: Optimizer, factor: float = 1.0) -> None:
     """`optimizer.step()`, with each learning rate times `factor` for this once."""
-    groups = [] if factor is None else optimizer.param_groups
+    if (kernel := adams_kernel(optimizer)) is not None:
+        kernel(factor)
+        return
+    groups = [] if factor == 1 else optimizer.param_groups
     rates = [group["lr"] for group in groups]
     try:
         for group in groups:
             group["lr"] = group["lr"] * factor
-        if not step_as_fused_adam(optimizer):
-            optimizer.step()
+        optimizer.step()
     finally:
         for group, rate in zip(groups, rates, strict=True):
             group["lr"] = rate

@@ -69,7 +69,7 @@ class Population:
         batch = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
         outer = batch.outer_steps(theta)
         return [
-            Step(member, problem.theta, outer[place], workload, place * each)
+            Step(member, problem, outer[place], workload, task=place * each)
             for place, member in enumerate(self.members)
         ]
 

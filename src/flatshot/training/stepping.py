@@ -1,8 +1,8 @@
-"""An outer step, from when it is computed until it is in the parameters' `.grad`."""
+"""An outer step, from when it is computed until it is in the parameters."""
 
 import math
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from flatshot.engine.runtime.precision import arithmetic
 from flatshot.engine.snapshot import Snapshot
 from flatshot.methods import Prototypes, Support
 from flatshot.methods.adaptable import Adaptable
+from flatshot.methods.bilevel import Bilevel
 from flatshot.methods.outer import MetaBatch, OuterStep
+from flatshot.training.optimizers import take_step
 from flatshot.training.trainable import Trainable
 
 
@@ -24,21 +26,33 @@ class Step:
     """Computing it has changed nothing. `task` is the first of the learner's own in the workload."""
 
     learner: Trainable
-    layout: Layout
+    problem: Bilevel
     outer: OuterStep
     workload: Workload
-    task: int = 0
+    task: int = field(default=0, kw_only=True)
 
     @classmethod
     def of(cls, learner: Trainable, episodes: Episodes) -> "Step":
         problem, workload, theta = Adaptable.of(learner).prepare(episodes, training=True, trains=True)
         (outer,) = MetaBatch(problem, workload, learner.steps_taken).outer_steps(theta)
-        return cls(learner, problem.theta, outer, workload)
+        return cls(learner, problem, outer, workload)
 
     @property
     def can_run_ahead(self) -> bool:
         """Whether waiting for its values would stall a device, and all that it changes is in the learner's tensors."""
         return self.workload.network.is_stock and not self.outer.loss.is_cpu
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        """Those in θ."""
+        tensors = self._network.tensors
+        return [tensors[name] for name in self.problem.theta.names]
+
+    def take(self, factor: float, *, checks: bool) -> None:
+        """Clear the gradients, accumulate, and step the optimiser with its rate times `factor`."""
+        self.learner.zero_grad()
+        (self.accumulate if checks else self._accumulate_unchecked)()
+        take_step(self.learner.optimizer, factor)
 
     def accumulate(self) -> None:
         """Add the direction to each `.grad`, and advance the states of layers and parts, unless it has diverged."""
@@ -55,7 +69,7 @@ class Step:
                 undo.pop_all()
         self._add(self.outer.direction, self.outer.state_changes)
 
-    def accumulate_unchecked(self) -> None:
+    def _accumulate_unchecked(self) -> None:
         """For a caller who will check `outer.total` later, and can undo this."""
         # Some losses stop a GPU for good if NaN weights reach them.
         direction, changes = map_tensors(
@@ -73,9 +87,8 @@ class Step:
             )
 
     def _add(self, direction: Tensor, state_changes: dict[str, Tensor]) -> None:
-        learner, tensors = self.learner, self._network.tensors
-        learner._outer.keep_whole(tensors)
-        parameters = [tensors[name] for name in self.layout.names]
+        learner, parameters = self.learner, self.parameters
+        learner._outer.keep_whole(self._network.tensors)
         for parameter, piece in zip(parameters, unflatten_as(direction.clone(), parameters), strict=True):
             if parameter.grad is not None:
                 parameter.grad += piece

@@ -25,9 +25,9 @@ def arithmetic(precision: str, device: torch.device) -> AbstractContextManager[N
 
 def is_exact_on_cpu() -> bool:
     """Whether `arithmetic` would change nothing for a CPU's operators. To ask takes a tenth as long as to switch."""
-    if torch.is_autocast_enabled("cpu") or any(switch.is_set for switch in _SHARED.values()):
+    if torch.is_autocast_enabled("cpu") or _SHARED[False].is_set or _SHARED[True].is_set:
         return False
-    return all(kernel.fp32_precision in ("none", "ieee") for kernel in _ON_CPU)
+    return {kernel.fp32_precision for kernel in _ON_CPU} <= {"none", "ieee"}
 
 
 def rounds_to_tf32() -> bool:
