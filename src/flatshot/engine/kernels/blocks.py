@@ -20,9 +20,9 @@ from flatshot.engine.kernels.fusion import Convolution, Norm, Pool, Pooled
 from flatshot.engine.kernels.norms import Statistics
 
 # Through these a tensor can change without the write being counted.
-_UNCOUNTED = (Tensor.data.__get__, Tensor.detach_, Tensor.requires_grad_)
+_UNCOUNTED = (Tensor.data.__get__, Tensor.detach_, Tensor.requires_grad_)  # type: ignore[attr-defined]
 # Shared by all passes, since a loss may ask for the gradient in a map that the model kept.
-_SKIPPED: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_SKIPPED: Any = WeakIdKeyDictionary()
 
 
 class _Origin(NamedTuple):
