@@ -12,6 +12,7 @@ import torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")]
 SHARED_MEMORY_OF_A_CONSUMER_GPU = 99 * 1024
+BYTES_OF_A_FEW_REGISTERS = 128
 
 
 def report(task, folder, *, interprets):
@@ -36,4 +37,5 @@ def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
     kernels = {"convolve", "correlate", "multiply_patches"}
     assert {(each["kernel"], each["target"]) for each in compiled} == {(k, t) for k in kernels for t in (80, 90)}
     assert all(each["bytes"] and each["uses_tensor_cores"] for each in compiled)
+    assert max(each["spilled"] for each in compiled) <= BYTES_OF_A_FEW_REGISTERS
     assert max(each["shared"] for each in compiled if each["target"] == 80) <= SHARED_MEMORY_OF_A_CONSUMER_GPU

@@ -1,6 +1,8 @@
 """Run in a process of its own, since Triton decides on import whether to interpret. Prints JSON."""
 
 import json
+import re
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -66,6 +68,8 @@ def compile_for_gpus():
     def only_compile(kernel, *arguments, **options):
         binary = launch(kernel, *arguments, **options | {"warmup": True})
         about = {"kernel": kernel.__name__, "target": binary.metadata.target.arch, "shared": binary.metadata.shared}
+        usage = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.metadata_group[f"{binary.name}.cubin"]]
+        about["spilled"] = int(re.search(r"STACK:(\d+)", subprocess.check_output(usage, text=True))[1])
         compiled.append(about | {"bytes": len(binary.asm["cubin"]), "uses_tensor_cores": "mma" in binary.asm["ptx"]})
 
     def run_each(_, work, forms, arguments, require_right):

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from flatshot.core.episodes import tensors_in
 from flatshot.engine.kernels import first_block, matrix_products
 from flatshot.engine.kernels.convolution import INPUT, OUTPUT, WEIGHT, Geometry, derivative
+from flatshot.engine.runtime.precision import rounds_to_tf32
 
 aten = torch.ops.aten
 
@@ -24,8 +25,17 @@ _TILES = {
     "weight_gradient": [(32, 64, 128, 2, 3), (32, 64, 64, 2, 3)],
     "convolve_and_pool": [(64, 64, 32, 4, 1)],
     "convolve_chosen": [(64, 64, 32, 4, 1)],
-    "correlate_chosen": [(64, 64, 32, 4, 2)],
+    "correlate_chosen": [(32, 64, 32, 4, 2)],
     "patch_products": [(64, 64, 32, 4, 2)],
+}
+# Full float32 holds each factor in two parts, and the tiles above would spill from the registers.
+_TILES_OF_THREE_PASSES = _TILES | {
+    "forward": [(128, 64, 32, 8, 3), (64, 64, 32, 4, 3)],
+    "input_gradient": [(128, 64, 32, 8, 3), (64, 64, 32, 4, 3)],
+    "weight_gradient": [(32, 64, 128, 8, 3), (32, 64, 64, 4, 3)],
+    "convolve_and_pool": [(32, 64, 32, 4, 1)],
+    "convolve_chosen": [(32, 64, 32, 4, 1)],
+    "correlate_chosen": [(16, 64, 32, 4, 2)],
 }
 _MOST_TERMS_MULTIPLIED = 63
 _LARGEST_OFFSET = 2**31 - 1
@@ -96,9 +106,10 @@ def _in_triton(name: str, node: fx.Node) -> dict[str, Callable[..., Any]]:
         return {}
     from flatshot.engine.kernels import triton_forms
 
+    tiles = _TILES_OF_THREE_PASSES if like.dtype == torch.float32 and not rounds_to_tf32() else _TILES
     return {
         f"Triton {'×'.join(map(str, tile[:3]))}": partial(getattr(triton_forms, name), triton_forms.Tile(*tile))
-        for tile in _TILES[name]
+        for tile in tiles[name]
     }
 
 

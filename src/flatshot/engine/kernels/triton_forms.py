@@ -108,7 +108,7 @@ def _launch(kernel: Any, grid: Sizes, x: Tensor, *arguments: Any, tile: Tile, **
     precision = "tf32" if rounds_to_tf32() else "tf32x3"
     constants |= {"PIXELS": tile.pixels, "PRECISION": precision, "num_warps": tile.warps, "num_stages": tile.stages}
     with torch.cuda.device_of(x):
-        kernel[tuple(grid)](x, *arguments, **constants)
+        kernel[tuple(grid)](x, *arguments, **constants, enable_fp_fusion=True)  # Triton 3.9 warns if it is not told.
 
 
 def _empty_map(
