@@ -28,6 +28,7 @@ def _a_new_machine(tmp_path, monkeypatch):
     monkeypatch.setattr(
         inductor, "compile", lambda graph, _: rewriting.lower(graph)
     )  # Inductor takes minutes on a CPU.
+    monkeypatch.setattr(policy, "has_machine_code", lambda *_: False)
     policy._shared_chooser.cache_clear()
 
 

@@ -252,30 +252,19 @@ def test_bf16_stays_near_full_precision(module):
     assert F.cosine_similarity(full, half, dim=0) > 0.98 and not torch.equal(full, half)
 
 
-@pytest.mark.parametrize("compiler", ["present", "missing"])
-def test_the_compiled_path_gives_the_same_answer_with_or_without_a_compiler(compiler, monkeypatch, caplog):
-    if compiler == "missing":
-        monkeypatch.setattr("torch._inductor.compile", lambda *_: 1 / 0)
-    elif not shutil.which("g++"):
-        pytest.skip("needs a C++ compiler")
-    model, episodes = make("batch-norm", tasks=2 if compiler == "missing" else 3)
-    method = fs.method("maml", inner_steps=2)
-    with caplog.at_level(logging.DEBUG, "flatshot"):
-        compiled = gradient_of(fs.Learner(model, method, engine=fs.Engine("compiled")), episodes)
-    assert_close(compiled, gradient_of(fs.Learner(model, method, engine=fs.Engine("plain")), episodes))
-    assert any(record.name == "flatshot" for record in caplog.records) == (compiler == "missing")
-
-
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_a_compiled_dropout_mask_that_ends_within_a_vector_stays_in_its_buffer():
+def test_inductors_dropout_mask_that_ends_within_a_vector_stays_in_its_buffer():
     """In a process of its own, which the fault would abort."""
     program = """
 import torch, flatshot as fs
 from torch import nn
+from flatshot.engine.autotuning import chooser, policy
+policy.has_machine_code = lambda *_: False
+chooser.Chooser.choose = lambda self, work, candidates, *_: candidates["compiled"]
 model = nn.Sequential(nn.Linear(3, 6), nn.ReLU(), nn.Dropout(0.2), nn.Linear(6, 2))
 labels, method = torch.arange(12).view(2, 6) % 2, fs.method("fomaml", inner_steps=0)
 episodes = fs.Episodes(torch.randn(2, 6, 3), labels, torch.randn(2, 6, 3), labels)
-learners = [fs.Learner(model, method, engine=fs.Engine(path)) for path in ("compiled", "plain")]
+learners = [fs.Learner(model, method, engine=engine) for engine in (fs.Engine(autotune=True), fs.Engine("plain"))]
 for _ in range(50):
     torch.testing.assert_close(*(learner.backward(episodes) for learner in learners))
 """

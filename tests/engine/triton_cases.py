@@ -44,6 +44,7 @@ def check():
     torch.manual_seed(0)
     if DEVICE.type == "cpu":  # Inductor would take minutes.
         fs.engine.tracing.inductor.compile = lambda graph, _: graph
+        fs.engine.autotuning.policy.has_machine_code = lambda *_: False
     blocks = [*block(1, 12, pool=True), *block(12, 12, pool=True), torch.nn.Flatten(), torch.nn.Linear(24, 2)]
     model, labels = torch.nn.Sequential(*blocks).to(DEVICE), torch.arange(2).repeat(2, 1)
     episodes = fs.Episodes(torch.rand(2, 2, 1, 9, 6), labels, torch.rand(2, 2, 1, 9, 6), labels)

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import logging
 import sys
 
 import pytest
@@ -125,6 +126,18 @@ def test_the_other_methods_on_the_plain_path(module, subtests):
 def test_the_other_methods_on_the_default_path(case):
     """Tracing is slow, so a method that is here with gradient matching and a co-learner is not also here without."""
     check(case, "conv-blocks")
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_the_papers_methods_in_machine_code(module, caplog):
+    with caplog.at_level(logging.DEBUG, "flatshot"):
+        check("dgs-maml +cml", module, path="compiled")
+    assert "could not compile" not in caplog.text
+
+
+@pytest.mark.parametrize("case", ["maml++", "reptile", "imaml", "proto-maml", "r2d2", "metal"])
+def test_other_methods_in_machine_code(case):
+    check(case, "batch-norm", path="compiled")
 
 
 @pytest.mark.parametrize("norm", ["transductive", "running"])

@@ -132,6 +132,11 @@ class Shell(Tensor):
         return f"traced tensor of shape {list(self.shape)}"
 
 
+def decomposition_of(operator: Operator) -> Callable[..., Any] | None:
+    """The operator in simpler ones, if PyTorch has that."""
+    return torch._decomp.decomposition_table.get(operator)
+
+
 class OperatorMode(TorchDispatchMode):
     """Sees every operator below autograd, without the seconds it takes to import the compiler."""
 

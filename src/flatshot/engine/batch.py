@@ -12,10 +12,15 @@ from flatshot.core.errors import FlatshotError
 from flatshot.engine import derivatives
 from flatshot.engine.derivatives import Derivative
 from flatshot.engine.network import Network, Probe, TaskFunction
+from flatshot.engine.programs import Call
 from flatshot.engine.replay import call_whole
+from flatshot.engine.survey import Request, Traced
 from flatshot.engine.tracing.fx import Program, looped
-from flatshot.engine.tracing.survey import Request, Traced
 from flatshot.engine.weights import Partition, Weights
+
+_MOST_BYTES_KEPT = 384 * 2**20
+_VECTOR = 2
+"""Its place among a program's arguments."""
 
 
 class Inputs(NamedTuple):
@@ -38,8 +43,8 @@ class Inputs(NamedTuple):
 class Batch:
     """Objectives of several tasks, each at its own weights, that autograd can differentiate in those weights.
 
-    No result keeps activations: its backward pass computes them again. Calls with the same `draw` share their dropout
-    masks.
+    A compiled gradient keeps its activations while they fit a budget. Any other backward pass computes them again.
+    Calls with the same `draw` share their dropout masks.
     """
 
     def __init__(
@@ -49,6 +54,7 @@ class Batch:
         self.network, self.support, self.constants, self._find = network, inputs.support, inputs.constants, find
         self._structure = (inputs.support, inputs.query, inputs.constants, inputs.context)
         self._per_task, self._common = tensors_in(self._structure[:2]), tensors_in(self._structure[2:])
+        self._kept_bytes = 0
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -59,6 +65,9 @@ class Batch:
 
     def gradient(self, objective: TaskFunction, weights: Weights, draw: int) -> Tensor:
         """`[tasks, P]`: the gradient in the adapted weights. Its backward pass is a Hessian-vector product."""
+        if _needs_gradient(weights) and (stages := self._in_stages(objective, weights, draw)):
+            result: Tensor = _Paired.apply(*stages, *weights)  # type: ignore[no-untyped-call]
+            return result
         return self._recomputed(derivatives.gradient, derivatives.hessian_vector, objective, weights, draw)
 
     def hessian_vector(
@@ -82,7 +91,7 @@ class Batch:
     ) -> Tensor:
         if not _needs_gradient(weights):
             return self._run(forward, objective, draw, *weights)[0]
-        result: Tensor = _Recomputed.apply(  # type: ignore[no-untyped-call]
+        result: Tensor = _Paired.apply(  # type: ignore[no-untyped-call]
             partial(self._run, forward, objective, draw), partial(self._run, backward, objective, draw), *weights
         )
         return result
@@ -96,16 +105,46 @@ class Batch:
         shared: Tensor,
         *vector: Tensor,
     ) -> Sequence[Tensor]:
+        traced, call = self._call(derivative, objective, draw, adapted, shared, *vector)
+        with torch.no_grad():
+            if traced is not None and (program := traced.programs.find(call)):
+                return call_whole(program, *call.arguments)
+            plain = partial(self._for_one_task, derivative, objective, len(vector), None)
+            return looped(plain, call.per_task)(*call.arguments)
+
+    def _in_stages(self, objective: TaskFunction, weights: Weights, draw: int) -> tuple[Program, Program] | None:
+        """A gradient that keeps its activations, and the Hessian-vector product that takes them."""
+        # The weights stand in for the vector, which the first stage does not read.
+        traced, call = self._call(derivatives.gradient_and_hessian_vector, objective, draw, *weights, weights.adapted)
+        with torch.no_grad():
+            if traced is None or (stages := traced.programs.in_stages(call, late=_VECTOR)) is None:
+                return None
+        keeps = self._kept_bytes + len(self) * stages.kept_bytes <= _MOST_BYTES_KEPT
+        self._kept_bytes += keeps * len(self) * stages.kept_bytes
+
+        def gradient(*_: Tensor) -> Sequence[Tensor]:
+            return call_whole(stages.first, *call.arguments)[: 1 + keeps]
+
+        def hessian_vector(adapted: Tensor, shared: Tensor, vector: Tensor, *kept: Tensor) -> Sequence[Tensor]:
+            arguments = *call.arguments[:_VECTOR], vector, *call.arguments[_VECTOR + 1 :]
+            return call_whole(stages.second, *arguments, *(kept or call_whole(stages.first, *arguments)[1:]))
+
+        return gradient, hessian_vector
+
+    def _call(
+        self,
+        derivative: Derivative,
+        objective: TaskFunction,
+        draw: int,
+        adapted: Tensor,
+        shared: Tensor,
+        *vector: Tensor,
+    ) -> tuple[Traced | None, Call]:
         arguments = (adapted, self.keys + draw, *vector, *self._per_task, shared, *self._common)
         per_task = len(arguments) - len(self._common) - (shared.ndim == 1)
-        function = partial(self._for_one_task, derivative, objective, len(vector))
         traced = self._find(Request(objective, self._needs_graph(derivative)))
-        with torch.no_grad():
-            if traced is not None:
-                extended = (*arguments, *traced.tensors)
-                if program := traced.programs.find(derivative, partial(function, traced), extended, per_task):
-                    return call_whole(program, *extended)
-            return looped(partial(function, None), per_task)(*arguments)
+        function = partial(self._for_one_task, derivative, objective, len(vector), traced)
+        return traced, Call(derivative, function, (*arguments, *(traced.tensors if traced else ())), per_task)
 
     def _needs_graph(self, derivative: Derivative) -> bool:
         """The user's own loss may take a derivative itself, as a gradient penalty does."""
@@ -140,18 +179,22 @@ def _refuse_second_derivative() -> None:
         )
 
 
-class _Recomputed(torch.autograd.Function):
+class _Paired(torch.autograd.Function):
+    """`backward` takes the weights, the cotangent, and whatever `forward` gave after its result."""
+
     @staticmethod
     def forward(ctx: Any, forward: Program, backward: Program, adapted: Tensor, shared: Tensor) -> Tensor:
         ctx.pull_back = backward
-        ctx.save_for_backward(adapted, shared)
-        return forward(adapted, shared)[0]
+        result, *kept = forward(adapted, shared)
+        ctx.save_for_backward(adapted, shared, *kept)
+        return result
 
     @staticmethod
     def backward(ctx: Any, vector: Tensor) -> tuple[Tensor | None, ...]:
         _refuse_second_derivative()
-        adapted, shared = ctx.pull_back(*ctx.saved_tensors, vector.contiguous())
-        return None, None, adapted, shared.sum_to_size(ctx.saved_tensors[1].shape)
+        adapted, shared, *kept = ctx.saved_tensors
+        of_adapted, of_shared = ctx.pull_back(adapted, shared, vector.contiguous(), *kept)
+        return None, None, of_adapted, of_shared.sum_to_size(shared.shape)
 
 
 class _Precomputed(torch.autograd.Function):

@@ -14,12 +14,12 @@ from flatshot.core.episodes import Episodes, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError, require_count, require_known
 from flatshot.engine.audit import Trial, audit
 from flatshot.engine.autotuning.chooser import Chooser
-from flatshot.engine.autotuning.policy import Policy
+from flatshot.engine.autotuning.policy import Policy, has_machine_code
 from flatshot.engine.batch import Inputs
 from flatshot.engine.keys import Key, signature
 from flatshot.engine.network import Network, Probe
 from flatshot.engine.runtime.precision import PRECISIONS, arithmetic
-from flatshot.engine.tracing.survey import Backoff, Request, Survey, Traces
+from flatshot.engine.survey import Backoff, Request, Survey, Traces
 from flatshot.engine.weights import Partition
 from flatshot.engine.workload import Runner, Workload
 
@@ -44,8 +44,9 @@ def _audits_of(key: Key) -> dict[Hashable, float]:
 class Engine:
     """How a learner computes. Every choice gives the same answer, up to rounding.
 
-    The `tuned` path traces the module and batches its tasks. `plain` runs its own Python, task by task, and `compiled`
-    hands the traces to `torch.compile`. `chunk` fixes the number of tasks computed at once. `precision="full"` is the
+    The `tuned` path traces the module, and on a CPU compiles the traces where there is enough work to repay that.
+    `compiled` always compiles them, and `plain` runs the module's own Python, task by task.
+    `chunk` fixes the number of tasks computed at once. `precision="full"` is the
     model's own dtype; `tf32` lets a GPU round the factors of convolutions and matrix products to TensorFloat-32, and
     `bf16` runs them in bfloat16. With `distributed`, every rank of `torch.distributed` makes the same calls with the
     same episodes, computes its share of the tasks, and gets the whole answer.
@@ -76,14 +77,14 @@ class Engine:
         self.path, self.precision, self.chunk, self.distributed = path, precision, chunk, distributed
         self.autotune, self.autotuning = autotune, Policy(False if path == "plain" else autotune, precision)
         self._backoff = Backoff(_SHAPES_TRACED_AT_FIRST_SIGHT)
-        self._runners: dict[tuple[Key, Chooser | None], Runner] = {}
+        self._runners: dict[tuple[Key, bool, Chooser | None], Runner] = {}
         self.keep_choices({} if choices is None else choices)
 
     @property
     def choices(self) -> dict[str, str]:
         """What autotuning has chosen so far, by device and shape."""
         choices = dict(self.autotuning.chooser.kept)
-        for (_, chooser), runner in self._runners.items():
+        for (*_, chooser), runner in self._runners.items():
             if runner.traces is not None and chooser is self.autotuning.chooser:
                 choices |= runner.traces.choices
         return choices
@@ -105,11 +106,11 @@ class Engine:
         """An `Assignment` serves for as long as its network and these stay the same."""
         return self, self.precision, torch.get_default_dtype(), signature(episodes.parts)
 
-    def runner_for(self, key: Key, *, autotunes: bool) -> Runner:
-        chooser = self.autotuning.chooser if autotunes else None
-        if self.path != "plain" and (key, chooser) not in self._runners and self._backoff.allows(key):
-            self._runners[key, chooser] = Runner(Traces(key, self.path == "compiled", chooser))
-        return self._runners.get((key, chooser)) or Runner(traces=None)
+    def runner_for(self, key: Key, *, compiles: bool, autotunes: bool) -> Runner:
+        way = key, compiles, self.autotuning.chooser if autotunes else None
+        if self.path != "plain" and way not in self._runners and self._backoff.allows(key):
+            self._runners[way] = Runner(Traces(*way))
+        return self._runners.get(way) or Runner(traces=None)
 
 
 class Assignment:
@@ -135,6 +136,10 @@ class Assignment:
         )
         self._input_bytes = sum(x.nbytes for x in tensors_in((support.x, query.x)))
         self._growth: float | None = None
+        device = episodes.support_y.device
+        self._always_compiles = self._compiles = engine.path == "compiled" and (
+            device.type != "cpu" or has_machine_code(device, engine.precision)
+        )
 
     def workload(self, episodes: Episodes, keys: Tensor, members: Tensor | None = None) -> Workload:
         """Get ready for `episodes`, whose dropout masks come from `keys`."""
@@ -148,9 +153,11 @@ class Assignment:
         activations = self._growth * self._input_bytes
         share = ranks.share(tasks) if engine.distributed and ranks.count() > 1 else None
         tasks = tasks if share is None else max(1, share.stop - share.start)
-        if engine.autotuning.begins_to_pay(work, tasks * activations, device, trains=self._trains):
-            runner, survey = self._begin(episodes, keys, autotunes=True)
         task_bytes = activations + 4 * self._partition.adapted.size
+        compiled_so_far, policy, trains = self._compiles, engine.autotuning, self._trains
+        self._compiles = self._always_compiles or policy.compiles(work, tasks, task_bytes, device, trains=trains)
+        if policy.begins_to_pay(work, tasks * activations, device, trains=trains) or self._compiles != compiled_so_far:
+            runner, survey = self._begin(episodes, keys, autotunes=policy.applies_to(work))
         chunk = engine.chunk or _chunk_size(task_bytes, tasks, device)
         is_small = keys.is_cpu and share is None and chunk >= tasks and tasks * task_bytes < _MOST_BYTES_REPLAYED
         constants = {name: tensor.detach() for name, tensor in self._constants.items()}
@@ -161,8 +168,8 @@ class Assignment:
         def probe_of(network: Network) -> Probe:
             return Probe.of(network, episodes, keys[0], self._shapes)
 
-        runner = self._engine.runner_for(self._key, autotunes=autotunes)
-        network = self.network.but(folded=True) if autotunes else self.network
+        runner = self._engine.runner_for(self._key, compiles=self._compiles, autotunes=autotunes)
+        network = self.network.but(folded=True) if autotunes or (self._compiles and keys.is_cpu) else self.network
         return runner, Survey(network, probe_of, runner.traces, trains=self._trains)
 
 

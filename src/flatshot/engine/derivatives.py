@@ -28,8 +28,12 @@ def vector_jacobian(result: Tensor, weights: Weights, vector: Tensor) -> Sequenc
 
 
 def hessian_vector(result: Tensor, weights: Weights, vector: Tensor) -> Sequence[Tensor]:
+    return gradient_and_hessian_vector(result, weights, vector)[1:]
+
+
+def gradient_and_hessian_vector(result: Tensor, weights: Weights, vector: Tensor) -> Sequence[Tensor]:
     (first,) = differentiate(result, [weights.adapted], create_graph=True)
-    return differentiate(first, weights, vector)
+    return first, *differentiate(first, weights, vector)
 
 
 def differentiate(

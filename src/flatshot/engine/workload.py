@@ -20,7 +20,7 @@ from flatshot.engine.replay import Replay
 from flatshot.engine.runtime.cuda_graph import Graphs, give_back_memory, has_graphs
 from flatshot.engine.runtime.precision import arithmetic, is_exact_on_cpu
 from flatshot.engine.runtime.threads import share_of_cores, side_by_side
-from flatshot.engine.tracing.survey import Request, Survey, Traced, Traces
+from flatshot.engine.survey import Request, Survey, Traced, Traces
 from flatshot.engine.weights import Partition
 
 Job = Callable[..., Sequence[Tensor]]

@@ -1,7 +1,9 @@
 """Adapts a learner to episodes and scores it on their queries."""
 
 import dataclasses
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -65,15 +67,20 @@ def evaluate(
     else:
         batches = equal_batches(trainable.placed(learner, tasks), episodes, learner.seed if seed is None else seed)
 
+    def planning_for(batch: Episodes) -> AbstractContextManager[None]:
+        return adaptable.engine.autotuning.planning(math.ceil(episodes / len(batch)), trains=False)
+
     def outputs_for(batch: Episodes) -> Tensor:
-        outputs = (predict_one_by_one if is_wider else after_adapting)(adaptable, batch, inner_steps, predict_with)
+        with planning_for(batch):
+            outputs = (predict_one_by_one if is_wider else after_adapting)(adaptable, batch, inner_steps, predict_with)
         return without_spare(outputs, spec, batch, ways)
 
     scores: list[Tensor] = []
     for batch in batches:
         outputs, wanted = None, slice(episodes - sum(map(len, scores)))
         if metric == "loss" and not is_wider:  # The loss may read more of the model's outputs than its logits.
-            values = after_adapting(adaptable, batch, inner_steps, predict_with, as_loss=True).cpu().double()
+            with planning_for(batch):
+                values = after_adapting(adaptable, batch, inner_steps, predict_with, as_loss=True).cpu().double()
         else:
             outputs, function = outputs_for(batch), as_metric(learner.loss) if metric == "loss" else metric
             values = score(function, spec, outputs, adaptable.own(batch).query)

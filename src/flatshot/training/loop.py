@@ -41,7 +41,8 @@ def fit_together(
     for learner in learners:
         learner.origin, learner.trained_classes = tasks.origin, sorted({*learner.trained_classes, *tasks.classes})
     checkpoints = _checkpoints_for(learners, plan, given)
-    with checkpoints.held() if checkpoints else nullcontext(), learners[0].engine.autotuning.planning(plan.steps):
+    steps_in_all = learners[0].steps_taken + plan.steps
+    with checkpoints.held() if checkpoints else nullcontext(), learners[0].engine.autotuning.planning(steps_in_all):
         done = _begin(members, checkpoints, plan, validate)
         _Loop(members, outer_steps, plan, tasks, validate, report, checkpoints).run(done)
 

@@ -9,7 +9,7 @@ from flatshot.core.episodes import Episodes
 from flatshot.core.errors import FlatshotError
 from flatshot.datasets.tasks import Tasks
 from flatshot.engine import state
-from flatshot.engine.tracing.survey import Request
+from flatshot.engine.survey import Request
 from flatshot.methods.adaptable import Adaptable
 from flatshot.methods.outer import MetaBatch
 from flatshot.methods.rows import can_be_rows

@@ -1,6 +1,8 @@
-"""Decides which work is worth autotuning, from its shapes and how often it comes, so that a run can be repeated."""
+"""Decides which work is worth compiling or autotuning, from its shapes and amount, so that a run can be repeated."""
 
 import functools
+import math
+import sys
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,26 +15,40 @@ from flatshot.engine.autotuning.chooser import Chooser
 _BYTES_THAT_PAY = 2 * 10**12
 # Below this a step's time goes to launching kernels, and does not shrink with their size.
 _LEAST_BYTES_OF_A_STEP = 10**8
+# The same two for machine code on a CPU, which takes some seconds to make.
+_BYTES_THAT_PAY_ON_A_CPU, _LEAST_BYTES_ON_A_CPU = 10**9, 2 * 10**6
+# Machine code gives a task one thread. Beyond these, PyTorch's kernels make better use of the others.
+_MOST_THREADS_A_TASK, _BYTES_TOO_FEW_TO_SHARE = 3, 2**23
 
 
 class Policy:
-    """`autotune` is true for always, false for never, and `None` for on a GPU, once it pays."""
+    """`autotune` is true for always and false for never. With `None` a GPU autotunes, or a CPU compiles, if it pays."""
 
     def __init__(self, autotune: bool | None, precision: str) -> None:
         self._autotune, self.chooser = autotune, _shared_chooser(precision, ())
-        self._calls, self._worth_it, self._planned_steps = Counter[Hashable](), set[Hashable](), 0
+        self._calls, self._worth_it, self._planned = Counter[Hashable](), set[Hashable](), dict[bool, int]()
 
     def keep(self, choices: Mapping[str, str]) -> None:
         """Take these from now on, wherever they pass their check."""
         self.chooser = _shared_chooser(self.chooser.precision, tuple(choices.items()))
 
     @contextmanager
-    def planning(self, steps: int) -> Iterator[None]:
-        self._planned_steps = steps
+    def planning(self, calls: int, *, trains: bool = True) -> Iterator[None]:
+        """Within this, training or else evaluation is known to take so many calls in all."""
+        before, self._planned = self._planned, self._planned | {trains: calls}
         try:
             yield
         finally:
-            self._planned_steps = 0
+            self._planned = before
+
+    def compiles(self, work: Hashable, tasks: int, task_bytes: float, device: torch.device, *, trains: bool) -> bool:
+        """Counts a call of `work`. Planned work is decided by its plan alone, and so alike when it is resumed."""
+        if self._autotune is False or not has_machine_code(device, self.chooser.precision):
+            return False
+        self._calls[work] += 1
+        calls = math.inf if self._autotune else self._planned.get(trains, self._calls[work])
+        uses_threads = task_bytes < _BYTES_TOO_FEW_TO_SHARE or torch.get_num_threads() <= _MOST_THREADS_A_TASK * tasks
+        return uses_threads and calls * max(tasks * task_bytes, _LEAST_BYTES_ON_A_CPU) >= _BYTES_THAT_PAY_ON_A_CPU
 
     def applies_to(self, work: Hashable) -> bool:
         return bool(self._autotune) or work in self._worth_it
@@ -42,10 +58,15 @@ class Policy:
         if self._autotune is not None or device.type != "cuda" or work in self._worth_it:
             return False
         self._calls[work] += 1
-        calls = max(self._calls[work], self._planned_steps if trains else 0)
+        calls = max(self._calls[work], self._planned.get(trains, 0))
         if pays := calls * max(activations, _LEAST_BYTES_OF_A_STEP) >= _BYTES_THAT_PAY:
             self._worth_it.add(work)
         return pays
+
+
+def has_machine_code(device: torch.device, precision: str) -> bool:
+    """bfloat16 is left to PyTorch's kernels. On Windows the loader has not been tried."""
+    return device.type == "cpu" and precision != "bf16" and sys.platform != "win32"
 
 
 @functools.lru_cache(maxsize=16)

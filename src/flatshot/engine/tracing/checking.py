@@ -11,7 +11,8 @@ from flatshot.core import prng
 from flatshot.core.devices import in_float64
 from flatshot.core.episodes import map_tensors, tensors_in
 from flatshot.engine.runtime.precision import tolerance
-from flatshot.engine.tracing.fx import Program, looped
+from flatshot.engine.tracing.fx import Program, looped, select
+from flatshot.engine.tracing.rewriting import lower
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}
 _SHARE_MOVED = 0.01
@@ -36,6 +37,14 @@ def require_same_batched(
     doubled = map_tensors(in_float64, arguments)
     if not _agree(_InFloat64(batched).on(*doubled), looped(_InFloat64(single).on, per_task)(*doubled)):
         raise RuntimeError("the batched program disagrees with the single one")
+
+
+def require_same_compiled(program: Program, graph: fx.GraphModule, arguments: Sequence[Tensor], per_task: int) -> None:
+    """On the last task. A compiled program takes its tasks one at a time, and all alike."""
+    results = program(*(each[-1:] for each in arguments[:per_task]), *arguments[per_task:])
+    results, last = [result[0] for result in results], select(arguments, per_task, -1)
+    if not _agree(results, lower(graph)(*last)):
+        check_up_to_rounding(graph, last)(results)
 
 
 def check_up_to_rounding(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:

@@ -2,8 +2,9 @@
 
 import functools
 import logging
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,23 +13,32 @@ from flatshot.core.torch_internals import quiet_fake_tensors
 from flatshot.engine.autotuning.chooser import Chooser, digest
 from flatshot.engine.autotuning.substitution import with_fastest_forms
 from flatshot.engine.kernels import first_block
+from flatshot.engine.native import program as native
 from flatshot.engine.tracing import checking, fx, inductor
 from flatshot.engine.tracing.fx import Program, looped, select
 from flatshot.engine.tracing.rewriting import lower
 
 logger = logging.getLogger("flatshot")
+_MachineCode = TypeVar("_MachineCode", native.Compiled, native.Stages)
+
+
+class Call(NamedTuple):
+    name: Hashable
+    function: Program
+    """Of one task."""
+    arguments: Sequence[Tensor]
+    per_task: int
+    """So many of the arguments lead with a dimension of tasks. The tasks share the rest."""
 
 
 class Programs:
-    """The traced derivatives of one objective, on one shape of task.
-
-    A program takes `per_task` arguments that lead with a dimension of tasks, then those that the tasks share.
-    """
+    """The traced derivatives of one objective, on one shape of task."""
 
     def __init__(self, compiled: bool, is_stock: bool, chooser: Chooser | None) -> None:
         self._compiled, self._is_stock, self._chooser = compiled, is_stock, chooser and chooser.afresh()
         self._single: dict[Hashable, torch.fx.GraphModule | None] = {}
         self._built: dict[Hashable, Program | None] = {}
+        self._machine_code: dict[Hashable, Any] = {}
 
     @property
     def choices(self) -> dict[str, str]:
@@ -45,36 +55,58 @@ class Programs:
         others = {node.target for node in nodes if getattr(node.target, "namespace", "aten") not in ("aten", "prims")}
         return others <= set(first_block.OPERATORS.values())
 
-    def find(self, name: Hashable, function: Program, arguments: Sequence[Tensor], per_task: int) -> Program | None:
-        """The program for as many tasks as `arguments` holds, or `None` if `function` cannot be traced."""
-        key = name, len(arguments[0]), per_task
+    def find(self, call: Call) -> Program | None:
+        """The program for as many tasks as the call has, or `None` if its function cannot be traced."""
+        key = call.name, len(call.arguments[0]), call.per_task
         if key not in self._built:
-            self._built[key] = self._build(name, function, arguments, per_task)
+            self._built[key] = self._build(call)
         return self._built[key]
 
-    def _build(self, name: Hashable, function: Program, arguments: Sequence[Tensor], per_task: int) -> Program | None:
-        first_task = select(arguments, per_task, 0)
-        if name not in self._single:
-            self._single[name] = None
-            with _attempt("trace", name):
-                traced = fx.trace(function, first_task)
+    def in_stages(self, call: Call, late: int) -> native.Stages | None:
+        """For a first result that does not depend on argument number `late`. Only machine code is split in this way."""
+        return self._in_machine_code(call, functools.partial(native.compile_in_stages, late=late))
+
+    def _graph(self, call: Call) -> torch.fx.GraphModule | None:
+        if call.name not in self._single:
+            self._single[call.name], first_task = None, select(call.arguments, call.per_task, 0)
+            with _attempt("trace", call.name):
+                traced = fx.trace(call.function, first_task)
                 if not self._is_stock:
-                    checking.require_same_trace(traced, function, first_task)
-                self._single[name] = traced
-        if (graph := self._single[name]) is None:
+                    checking.require_same_trace(traced, call.function, first_task)
+                self._single[call.name] = traced
+        return self._single[call.name]
+
+    def _in_machine_code(self, call: Call, compile: Callable[..., _MachineCode]) -> _MachineCode | None:
+        if not (self._compiled and call.arguments[0].is_cpu):
+            return None
+        if (key := (call.name, call.per_task)) not in self._machine_code:
+            self._machine_code[key] = None
+            if graph := self._graph(call):
+                with _attempt("compile", call.name):
+                    program = compile(graph, call.per_task)
+                    checking.require_same_compiled(program, graph, call.arguments, call.per_task)
+                    self._machine_code[key] = program
+        found: _MachineCode | None = self._machine_code[key]
+        return found if found and found.is_worth_it_for(len(call.arguments[0])) else None
+
+    def _build(self, call: Call) -> Program | None:
+        name, _, arguments, per_task = call
+        if program := self._in_machine_code(call, native.compile):
+            return program
+        if (graph := self._graph(call)) is None:
             return None
         if len(arguments[0]) > 1:
             with _attempt("batch", name):
                 batched = fx.batch(graph, arguments, per_task)
                 checking.require_same_batched(lower(batched), batched, graph, arguments, per_task)
                 return self._finish(name, batched, arguments)
-        return looped(self._finish(name, graph, first_task), per_task)
+        return looped(self._finish(name, graph, select(arguments, per_task, 0)), per_task)
 
     def _finish(self, name: Hashable, graph: torch.fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
         fastest = graph if self._chooser is None else with_fastest_forms(graph, self._chooser)
         compiled = functools.cache(lambda: inductor.compile(fastest, arguments))
         require_right = checking.check_up_to_rounding(graph, arguments)
-        if self._compiled:
+        if self._compiled and not arguments[0].is_cpu:
             with _attempt("compile", name):
                 require_right(compiled()(*arguments))
                 return compiled()

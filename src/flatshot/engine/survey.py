@@ -20,8 +20,8 @@ from flatshot.engine.derivatives import differentiate
 from flatshot.engine.graph_nodes import nodes_behind, stray_leaf, users_function
 from flatshot.engine.keys import Key
 from flatshot.engine.network import Network, Probe, TaskFunction
+from flatshot.engine.programs import Programs, logger
 from flatshot.engine.randomness import keyed_generator
-from flatshot.engine.tracing.programs import Programs, logger
 from flatshot.engine.tracing.tape import BackwardRecorder, Recorder, Tape
 
 

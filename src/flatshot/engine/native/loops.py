@@ -1,0 +1,76 @@
+"""A kernel's control flow. The body of `for index in loop(n)` is written once, and runs `n` times."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from flatshot.engine.native import machine
+from flatshot.engine.native.values import LISTING, Index, Ramp, Value, as_value, emit
+
+
+class Variable:
+    """A value that a loop changes."""
+
+    def __init__(self, initial: Value) -> None:
+        variables, self._like = LISTING.get().variables, initial
+        self._address = f"%variable{len(variables)}"
+        variables.append(f"{self._address} = alloca {initial.type}")
+        self.set(initial)
+
+    def get(self) -> Value:
+        return self._like.like(f"load {self._like.type}, ptr {self._address}")
+
+    def set(self, value: Value) -> None:
+        LISTING.get().lines.append(f"store {value.widened(self._like.width)}, ptr {self._address}")
+
+
+def loop(count: Index) -> Iterator[Index]:
+    """A `count` that is known only when the kernel runs must be above zero."""
+    if isinstance(count, int) and count <= 1:
+        yield from range(count)
+        return
+    counter, lines = Variable(as_value(0, torch.int64)), LISTING.get().lines
+    label = f"loop{len(lines)}"
+    lines += [f"br label %{label}", f"{label}:"]
+    yield (index := counter.get())
+    counter.set(following := index + 1)
+    lines += [f"br {following < count}, label %{label}, label %after{label}", f"after{label}:"]
+
+
+def loops(counts: Sequence[int]) -> Iterator[tuple[Index, ...]]:
+    if not counts:
+        yield ()
+        return
+    for first in loop(counts[0]):
+        for others in loops(counts[1:]):
+            yield first, *others
+
+
+def blocks(count: int, size: int) -> Iterator[tuple[Index, int]]:
+    """The start and size of each. A shorter last block has the body written a second time."""
+    for number in loop(count // size):
+        yield number * size, size
+    if rest := count % size:
+        yield count - rest, rest
+
+
+def vectors(count: int, width: int) -> Iterator[Index]:
+    """The indices below `count`, `width` lanes at a time."""
+    for start, size in blocks(count, width):
+        yield Ramp(start, 1, size) if size > 1 else start
+
+
+def width_for(count: int, dtype: torch.dtype) -> int:
+    """Several registers at once keep the processor busy, and a width that divides `count` keeps the code short."""
+    lanes = machine.lanes(dtype)
+    return next((width for width in (4 * lanes, 2 * lanes, lanes) if count % width == 0), 2 * lanes)
+
+
+@contextmanager
+def only_if(condition: Value) -> Iterator[None]:
+    frozen, lines = emit(f"freeze {condition}"), LISTING.get().lines
+    label = f"branch{len(lines)}"
+    lines += [f"br i1 {frozen}, label %{label}, label %after{label}", f"{label}:"]
+    yield
+    lines += [f"br label %after{label}", f"after{label}:"]

@@ -1,0 +1,80 @@
+"""When a CPU compiles, and that a learner's answers stay the same."""
+
+import pytest
+import torch
+from zoo import assert_close, make
+
+import flatshot as fs
+from flatshot.engine import batch
+from flatshot.engine.autotuning import policy
+from flatshot.engine.native import machine, program
+
+CPU = torch.device("cpu")
+
+
+def meta_gradient(engine, module="batch-norm", tasks=3):
+    torch.manual_seed(0)
+    model, episodes = make(module, tasks=tasks)
+    fs.Learner(model, fs.method("dgs-maml", inner_steps=3), engine=engine).backward(episodes)
+    return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+
+@pytest.fixture
+def compiled_calls(monkeypatch):
+    calls, call = [], program.Compiled.__call__
+    monkeypatch.setattr(program.Compiled, "__call__", lambda *given: calls.append(1) or call(*given))
+    return calls
+
+
+def test_activations_beyond_the_budget_are_computed_again_to_the_same_bits(compiled_calls, monkeypatch):
+    meta_gradient(fs.Engine("compiled"))
+    counts, gradients = [], []
+    for budget in (2**30, 0):
+        monkeypatch.setattr(batch, "_MOST_BYTES_KEPT", budget)
+        compiled_calls.clear()
+        gradients.append(meta_gradient(fs.Engine("compiled")))
+        counts.append(len(compiled_calls))
+    support_gradients = 2 * 2 * 3
+    assert torch.equal(*gradients) and counts == [2 * support_gradients + 2, 3 * support_gradients + 2]
+
+
+@pytest.mark.parametrize("fault", ["fails", "is wrong"])
+def test_a_program_that_cannot_be_trusted_runs_as_its_trace(fault, monkeypatch, tmp_path):
+    monkeypatch.setattr("flatshot.engine.survey._shared_programs", fs.engine.survey._shared_programs.__wrapped__)
+    monkeypatch.setenv("FLATSHOT_CACHE", str(tmp_path))
+    if fault == "fails":
+        monkeypatch.setattr(machine, "machine_code", lambda *_: 1 / 0)
+    else:
+        make_code = machine.machine_code
+        monkeypatch.setattr(machine, "machine_code", lambda text, own: make_code(text.replace("fsub", "fadd"), own))
+    assert_close(meta_gradient(fs.Engine("compiled")), meta_gradient(fs.Engine("plain")))
+
+
+def test_a_long_fit_is_compiled_from_its_first_step_and_a_short_one_never(compiled_calls, monkeypatch):
+    monkeypatch.setattr(policy, "_BYTES_THAT_PAY_ON_A_CPU", 4 * policy._LEAST_BYTES_ON_A_CPU)
+    tasks, seen = fs.datasets.load("sinusoid").train, []
+    for steps in (3, 4):
+        learner = fs.Learner(fs.models.mlp(), "maml")
+        learner.fit(tasks, steps, meta_batch=2, report=lambda _: seen.append(bool(compiled_calls)))
+    assert seen == [False] * 3 + [True] * 4
+
+
+def test_only_work_that_repays_it_is_compiled(two_threads):
+    step, default = policy._BYTES_THAT_PAY_ON_A_CPU / 100, policy.Policy(None, "full")
+
+    def compiles(work, tasks=1, trains=True, own=default, device=CPU):
+        return own.compiles(work, tasks, step / tasks, device, trains=trains)
+
+    assert [compiles("own loop") for _ in range(101)].index(True) == 99
+    with default.planning(99):
+        assert not compiles("own loop")
+    with default.planning(100):
+        assert compiles("long") and not compiles("long", device=torch.device("cuda"))
+        with default.planning(99, trains=False):
+            assert not any(compiles("validation", trains=False) for _ in range(200))
+        torch.set_num_threads(4)
+        assert not compiles("one large task") and compiles("two", tasks=2)
+    for other in (policy.Policy(False, "full"), policy.Policy(None, "bf16")):
+        with other.planning(10**6):
+            assert not compiles("long", tasks=2, own=other)
+    assert compiles("short", tasks=2, own=policy.Policy(True, "full"))
