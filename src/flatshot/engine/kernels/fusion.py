@@ -112,9 +112,9 @@ def normalise(
     elif conv.has_few_weights and norm.weight is not None:
         sign = _sign(norm.weight)
         signed = conv.of(conv.x, conv.weight_times(sign))
-        mean, variance = statistics.measure(at_least_float32(signed))
-        scale, shift = kept(Moments(mean * sign, variance)).affine(*norm)
-        scale = scale * sign
+        moments = statistics.measure(at_least_float32(signed))
+        kept(moments._replace(mean=moments.mean * sign))
+        scale, shift = moments.affine(norm.weight * sign, norm.bias, norm.eps)
         return _rescaled(signed, scale, shift), lambda pool: _rescaled(pool(signed), scale, shift)
     else:
         return _on_the_map(conv.unbiased, *kept(statistics.measure(at_least_float32(conv.unbiased))).affine(*norm))
@@ -149,8 +149,7 @@ def _in_the_weights(conv: Convolution, scale: Tensor, shift: Tensor, folded: boo
 
 def _sign(values: Tensor) -> Tensor:
     """Never zero, so that it can be undone."""
-    ones = torch.ones_like(values)
-    return torch.where(values < 0, -ones, ones)
+    return torch.ones_like(values).copysign(values.detach())
 
 
 def _shifted(x: Tensor, shift: Tensor) -> Tensor:
