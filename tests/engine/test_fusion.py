@@ -195,6 +195,17 @@ def test_what_a_map_came_from_may_be_overwritten(change, deferred, monkeypatch):
     assert_close(outputs(fused=True), outputs(fused=False))
 
 
+@pytest.mark.parametrize("norm", ["support", "running"])
+def test_deferring_changes_nothing_in_bf16(norm, monkeypatch):
+    def results(least):
+        monkeypatch.setattr(fusion, "_LEAST_VALUES_DEFERRED", least)
+        with torch.autocast("cpu", torch.bfloat16, cache_enabled=False):
+            return passes(model, x, norm, fused=True, folded=False)
+
+    model, x = with_unusual_norms(Handwritten(reads_every_map)).float(), images(2, 6).float()
+    assert_close(results(0), results(2**62))
+
+
 def test_resnet12_is_the_same_on_both_paths(traced_throughout):
     model = with_unusual_norms(fs.models.resnet12(1, (9, 8), WAYS, width=2))
     assert_paths_agree(twins(model, method=fs.method("fomaml", inner_steps=1)), episodes_of(images, tasks=1))

@@ -39,6 +39,7 @@ OF_FIXED_SIZE = {
     "second derivative": slope_of_a_kink,
     "one-hot": lambda x: F.one_hot(x.argmax(1), 4) * x,
     "several results": lambda x: torch.cat(x.sort(1).values.split(2, 1)[::-1]),
+    "channels last": lambda x: x.view(1, 2, 3, 2).contiguous(memory_format=torch.channels_last).sin(),
     "index": lambda x: x[x.argmax(0)],
 }
 FOR_FAKE_TENSORS = {

@@ -27,6 +27,8 @@ class _WithOwnRules(fx.Interpreter):
             return _Grouped.apply(n.target, *self.fetch_args_kwargs_from_env(n)[0])  # type: ignore[no-untyped-call]
         if n.target is aten.slice_scatter.default:
             return _slice_scatter(*self.fetch_args_kwargs_from_env(n)[0])
+        if n.target is aten.clone.default and n.kwargs.get("memory_format") is torch.channels_last:
+            return channels_last(*self.fetch_args_kwargs_from_env(n)[0])
         return super().run_node(n)
 
 

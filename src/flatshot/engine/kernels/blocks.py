@@ -71,22 +71,14 @@ class Blocks:
         conv = Convolution(input, weight, bias, geometry)
         return self._remember(conv.output, _Origin(conv, (input, weight) if bias is None else (input, weight, bias)))
 
-    def _batch_norm(
-        self,
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
+    def _batch_norm(self, input: Tensor, mean: Tensor | None, variance: Tensor | None, **options: Any) -> Tensor:
+        """`F.batch_norm` hands on all its options by name."""
         statistics, origin = self._statistics, self._origin_of(input)
         if origin is None or not isinstance(conv := origin.source, Convolution):
-            return statistics.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-        given = statistics.known(running_mean, running_var, training)
-        output, pooled = fusion.normalise(conv, Norm(weight, bias, eps), given, statistics, self._folded)
+            return statistics.batch_norm(input, mean, variance, **options)
+        given = statistics.known(mean, variance, options["training"])
+        norm = Norm(options["weight"], options["bias"], options["eps"])
+        output, pooled = fusion.normalise(conv, norm, given, statistics, self._folded)
         _SKIPPED[input] = True
         return self._remember(output, _Origin(pooled, (conv.x, conv.unbiased)))
 

@@ -29,24 +29,13 @@ class Geometry(NamedTuple):
         return tuple((size + 2 * pad - gap * (window - 1) - 1) // step + 1 for size, window, step, pad, gap in sides)
 
 
-def conv2d(
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Tensor:
-    """Stands in for `F.conv2d`."""
-    if isinstance(padding, str) or input.ndim != 4:
-        return torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    if torch.is_autocast_enabled(input.device.type):
-        input, weight = (tensor.to(torch.get_autocast_dtype(input.device.type)) for tensor in (input, weight))
-    stride, padding, dilation = ([v, v] if isinstance(v, int) else list(v) for v in (stride, padding, dilation))
-    geometry = Geometry(tuple(input.shape), tuple(weight.shape), stride, padding, dilation, groups)
-    output: Tensor = _Partial.apply(geometry, OUTPUT, channels_last(input), channels_last(weight), None)  # type: ignore[no-untyped-call]
-    return output if bias is None else output + bias.to(output.dtype)[:, None, None]
+def conv2d(x: Tensor, w: Tensor, geometry: Geometry) -> Tensor:
+    """Without a bias. `x` may be some of the examples that `geometry` counts."""
+    if torch.is_autocast_enabled(x.device.type):
+        x, w = (tensor.to(torch.get_autocast_dtype(x.device.type)) for tensor in (x, w))
+    geometry = geometry._replace(input_shape=tuple(x.shape))
+    output: Tensor = _Partial.apply(geometry, OUTPUT, channels_last(x), channels_last(w), None)  # type: ignore[no-untyped-call]
+    return output
 
 
 def channels_last(x: Tensor) -> Tensor:

@@ -53,13 +53,9 @@ class Convolution:
         self.unbiased = self.when_read(weight)
         self.output = self.unbiased if bias is None else _shifted(self.unbiased, bias)
 
-    def of(self, images: Tensor, weight: Tensor) -> Tensor:
-        geometry = self.geometry
-        return conv2d(images, weight, None, geometry.stride, geometry.padding, geometry.dilation, geometry.groups)
-
     def when_read(self, weight: Tensor) -> Tensor:
         with DeferringConvolution(self.shape) if math.prod(self.shape) >= _LEAST_VALUES_DEFERRED else nullcontext():
-            return self.of(self.x, weight)
+            return conv2d(self.x, weight, self.geometry)
 
     def weight_times(self, factors: Tensor) -> Tensor:
         return (self.weight * factors[:, None, None, None]).to(self.weight.dtype)
@@ -111,7 +107,7 @@ def normalise(
         moments = kept(_moments_from_patches(conv, statistics, folded))
     elif conv.has_few_weights and norm.weight is not None:
         sign = _sign(norm.weight)
-        signed = conv.of(conv.x, conv.weight_times(sign))
+        signed = conv2d(conv.x, conv.weight_times(sign), conv.geometry)
         moments = statistics.measure(at_least_float32(signed))
         kept(moments._replace(mean=moments.mean * sign))
         scale, shift = moments.affine(norm.weight * sign, norm.bias, norm.eps)
@@ -141,7 +137,7 @@ def _in_the_weights(conv: Convolution, scale: Tensor, shift: Tensor, folded: boo
             return first_block.pooled_convolution(conv.x, weight, conv.geometry.padding)
         at_once = max(1, _SLICE_BYTES // (math.prod(conv.shape[1:]) * conv.x.element_size()))
         if conv.x.is_cpu and len(conv.x) > at_once:
-            return torch.cat([pool(conv.of(images, weight)) for images in torch.split(conv.x, at_once)])
+            return torch.cat([pool(conv2d(images, weight, conv.geometry)) for images in torch.split(conv.x, at_once)])
         return pool(scaled)
 
     return _shifted(scaled, shift), lambda pool: _shifted(pooled(pool), shift)

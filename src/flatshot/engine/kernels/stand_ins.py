@@ -37,7 +37,8 @@ class StandIns(TorchFunctionMode):
 def _reordered(
     batch_norm: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, var: Tensor, *rest: Any
 ) -> Tensor:
-    return batch_norm(x, mean, var, weight, bias, *rest[:3])
+    training, _, eps, *_ = rest
+    return batch_norm(x, mean, var, weight=weight, bias=bias, training=training, eps=eps)
 
 
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
