@@ -116,8 +116,14 @@ def speed(options):
         if shots == SHOTS[0]:
             loss, *others = (each.step(data.train.sample(1, seed=1)) for each in contenders(data, method, dropout=0))
             torch.testing.assert_close(others, [loss] * len(others), rtol=1e-2, atol=1e-3)
-        episodes = data.train.sample(21 if name == "citeseer" else 5)
-        ours, *loops = (milliseconds(each, episodes, options.clock) for each in contenders(data, method, dropout=0.5))
+        count, rounds = (21, 5) if name == "citeseer" else (5, 1)
+        entrants = contenders(data, method, dropout=0.5)
+        # Each round has new episodes, since flatshot keeps the neighbourhoods that it has cut out.
+        times = [
+            [milliseconds(each, data.train.sample(count, seed=seed), options.clock) for each in entrants]
+            for seed in range(rounds)
+        ]
+        ours, *loops = np.median(times, axis=0)
         beside = " | ".join(f"{loop:.1f} ({loop / ours:.1f}×)" for loop in loops)
         print(f"| {name} | {method} | {shots} | {ours:.1f} | {beside} |", flush=True)
 

@@ -9,7 +9,9 @@ import torch
 import torch.nn.functional as F
 
 import flatshot as fs
+from flatshot.core import prng, seeds
 from flatshot.datasets.graphs import Graph, LabelledGraph
+from flatshot.engine.randomness import KeyedRandomness
 from flatshot.experiments.recipes import recipe
 from flatshot.experiments.setup import make_method
 from flatshot.methods.graph import sample
@@ -122,11 +124,15 @@ def test_one_trace_serves_fields_of_every_size_and_dense_features(name, caplog):
 
 
 @pytest.mark.parametrize("subgraphs", [False, True])
-def test_the_model_alone_is_the_dense_gcn(subgraphs):
+@pytest.mark.parametrize("dense_size", [0, 10**6])
+def test_the_model_alone_is_the_dense_gcn(subgraphs, dense_size, monkeypatch):
+    monkeypatch.setattr("flatshot.models.neighbourhoods._DENSE_SIZE", dense_size)
     learner, graph = learner_for("maml"), episodes_of().context
     w, nodes = dict(learner.meta_model.named_parameters()), torch.tensor([*range(NODES), 3, 3])
     expected = linear(encode(w, nodes, graph.features, adjacency_of(graph), subgraphs), w, "model.head")
-    torch.testing.assert_close(learner.model(nodes, graph, subgraphs=subgraphs), expected, rtol=0, atol=1e-10)
+    outputs = learner.model(nodes, graph, subgraphs=subgraphs), expected
+    slopes = (torch.autograd.grad(each.square().sum(), learner.model.conv1.weight) for each in outputs)
+    torch.testing.assert_close(*zip(outputs, slopes, strict=True), rtol=0, atol=1e-10)
 
 
 def test_g_meta_reads_two_hops_and_no_further():
@@ -180,6 +186,19 @@ def test_padding_is_never_read(name):
         padded = dataclasses.replace(episodes, support_x=episodes.support_x.where(mask, filler), support_mask=mask)
         outputs.append(learner_for(name)(padded))
     assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("stream", [None, 1])
+@pytest.mark.parametrize("key", [0, -5, 2**63 - 1])
+def test_what_the_host_draws_is_what_tensors_would(key, stream):
+    """Stored runs were trained with those masks and samples."""
+    with KeyedRandomness(torch.tensor(key), stream):
+        seed = seeds.draw_seed(torch.ones(1))
+    with KeyedRandomness(torch.tensor(key), stream):
+        _, mask = torch.native_dropout(torch.ones(64), 0.5, True)
+    assert f"{int(seed) % 2**64:064b}" == "".join(map(str, mask.int().tolist()))
+    nodes = torch.arange(100, 130) + key % 7
+    assert sample(nodes).equal(nodes[prng.derive(nodes.sum(), nodes).argsort()[:10]])
 
 
 def test_dropout_keeps_the_mean():

@@ -6,6 +6,7 @@ device and after a restart. The generator is SplitMix64 (Steele, Lea and Flood, 
 
 import hashlib
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from flatshot.core.devices import as_float64
 
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+_ALL_BITS = 2**64 - 1
 _MOST_RANKED = 10_000
 """Above every benchmark's largest class. Changing it changes the episodes of stored runs."""
 
@@ -32,6 +34,14 @@ def derive(key: Tensor | int, number: Tensor | int) -> Tensor:
     state = (state ^ _shift(state, 30)) * _MULTIPLIERS[0]
     state = (state ^ _shift(state, 27)) * _MULTIPLIERS[1]
     return state ^ _shift(state, 31)
+
+
+def derive_on_host(key: int, number: Any) -> Any:
+    """`derive`, unsigned, for a Python integer or a NumPy array of uint64 as `number`."""
+    state = (key & _ALL_BITS) + (number + 1) * (_INCREMENT & _ALL_BITS) & _ALL_BITS
+    for bits, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
+        state = (state ^ state >> bits) * (multiplier & _ALL_BITS) & _ALL_BITS
+    return state ^ state >> 31
 
 
 def uniform(key: Tensor, *shape: int) -> Tensor:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flatshot.core import prng
+from flatshot.core import prng, seeds
 from flatshot.core.torch_internals import OperatorMode
 
 aten = torch.ops.aten
@@ -28,9 +28,12 @@ class KeyedRandomness(OperatorMode):
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
+        offset = prng.root("operator", next(self._count))
+        if func is seeds.draw_seed:
+            return seeds.keyed_seed(self._key, self._stream, offset)
         if self._stream is not None:  # Only now, since most passes draw nothing.
             self._key, self._stream = prng.derive(self._key, self._stream), None
-        key = self._key + prng.root("operator", next(self._count))
+        key = self._key + offset
         if func is aten.bernoulli_.float:
             return _bernoulli_(key, *args)
         if func is aten.native_dropout.default:

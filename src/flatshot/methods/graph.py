@@ -1,11 +1,13 @@
 """How G-Meta and AMM-GNN read a graph, both as Tan et al. (2022) run them."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from flatshot.core import prng
 from flatshot.core.episodes import Nested
 from flatshot.core.errors import FlatshotError
+from flatshot.core.operators import define
 from flatshot.engine import as_in_support
 from flatshot.methods.method import Method
 from flatshot.models.graph import GCN
@@ -43,5 +45,15 @@ class GraphReader(nn.Module):
 
 def sample(nodes: Tensor) -> Tensor:
     """Ten of `nodes`, repeating if they are fewer. The set is the key, so their order cannot give labels away."""
-    shuffled = nodes[prng.derive(nodes.sum(), nodes).argsort()]
-    return shuffled[torch.arange(SAMPLED_NODES, device=nodes.device) % len(nodes)]
+    sampled: Tensor = _SAMPLE(nodes)
+    return sampled
+
+
+def _sample_nodes(nodes: Tensor) -> Tensor:
+    """On the host, where it is one operator and not twenty at every inner step."""
+    numbers = nodes.numpy(force=True)
+    ranks = prng.derive_on_host(int(numbers.sum()), numbers.astype(np.uint64)).view(np.int64)
+    return torch.from_numpy(numbers[ranks.argsort()][np.arange(SAMPLED_NODES) % len(numbers)]).to(nodes.device)
+
+
+_SAMPLE = define(_sample_nodes, "(Tensor nodes) -> Tensor", lambda nodes: nodes.new_empty(SAMPLED_NODES))

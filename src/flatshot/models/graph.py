@@ -7,27 +7,20 @@ from flatshot.core.errors import FlatshotError, require_count, require_rate
 from flatshot.core.graph import Graph
 from flatshot.models.blueprints import built_in
 from flatshot.models.dense import hidden_layer_co_learner
-from flatshot.models.propagation import Propagation, dropout
+from flatshot.models.propagation import propagate
 
 
 class FirstConvolution(nn.Module):
-    """ÂXW + b. `scale` multiplies X's columns, which is to multiply W's rows."""
+    """Holds W and b of ÂXW + b."""
 
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.empty(inputs, width)), nn.Parameter(torch.empty(width))
 
-    def forward(self, propagation: Propagation, scale: Tensor | None) -> Tensor:
-        hidden = propagation.of_features(self.weight if scale is None else scale[:, None] * self.weight)
-        # The second derivative of a broadcast would expand to a symbolic size, which the engine cannot trace.
-        return hidden.addmm(hidden.new_ones(hidden.shape[0], 1), self.bias[None])
-
-
-class SecondConvolution(nn.Linear):
-    """ÂHWᵀ + b."""
-
-    def forward(self, hidden: Tensor, propagation: Propagation) -> Tensor:  # type: ignore[override]
-        return super().forward(propagation.of_hidden(hidden))
+    def forward(self, nodes: Tensor, graph: Graph, subgraphs: bool, scale: Tensor | None, rate: float) -> Tensor:
+        """On to the second convolution's product with Â. To `scale` X's columns is to scale W's rows."""
+        weight = self.weight if scale is None else scale[:, None] * self.weight
+        return propagate(weight, self.bias, nodes, graph, subgraphs, rate)
 
 
 class GCN(nn.Module):
@@ -35,7 +28,7 @@ class GCN(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, width: int, dropout: float) -> None:
         super().__init__()
-        self.conv1, self.conv2 = FirstConvolution(inputs, width), SecondConvolution(width, width)
+        self.conv1, self.conv2 = FirstConvolution(inputs, width), nn.Linear(width, width)
         self.head, self.dropout = nn.Linear(width, outputs), dropout
         # The published runs scale by a layer's outputs. Scaled by thousands of sparse inputs, it would barely adapt.
         for layer, size in ((self.conv1, width), (self.conv2, width), (self.head, outputs)):
@@ -46,11 +39,8 @@ class GCN(nn.Module):
         self, nodes: Tensor, graph: Graph | None = None, *, subgraphs: bool = False, scale: Tensor | None = None
     ) -> Tensor:
         """The outputs for `nodes`. With `subgraphs`, each node's features are the mean over its 2-hop subgraph."""
-        propagation = Propagation(nodes, self.checked(nodes, graph), subgraphs)
-        hidden = self.conv1(propagation, scale).relu()
-        if self.training and self.dropout:
-            hidden = dropout(hidden, self.dropout)
-        outputs: Tensor = self.head(self.conv2(hidden, propagation))
+        pooled = self.conv1(nodes, self.checked(nodes, graph), subgraphs, scale, self.dropout if self.training else 0.0)
+        outputs: Tensor = self.head(self.conv2(pooled))
         return outputs
 
     def checked(self, nodes: object, graph: object) -> Graph:

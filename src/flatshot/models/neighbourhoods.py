@@ -4,64 +4,89 @@
 first with rows of ÂX, which gives the hidden rows, and the second with rows of Â, which pools them for each node.
 """
 
+import math
 import threading
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from scipy import sparse
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from flatshot.core.errors import FlatshotError
 
 Array: TypeAlias = Any
 """A NumPy array or a SciPy CSR array."""
 
-_DENSE_ABOVE = 0.15
+_DENSE_ABOVE, _DENSE_SIZE = 0.15, 2**12
 _KEPT_BYTES, _KEPT_COUNT = 192 * 2**20, 2048
+
+
+class _Rows(NamedTuple):
+    """The parts of a CSR array. SciPy takes longer to make one of them than a small one takes to use."""
+
+    data: Array
+    indices: Array
+    indptr: Array
+    shape: tuple[int, int]
+
+    def toarray(self) -> Array:
+        dense = np.zeros(self.shape, self.data.dtype)
+        dense[np.arange(len(dense)).repeat(self.indptr[1:] - self.indptr[:-1]), self.indices] = self.data
+        return dense
 
 
 class Matrix:
     """Multiplies tensors of one dtype and device from the left."""
 
-    def __init__(self, array: Array, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, array: Array | _Rows, dtype: torch.dtype, device: torch.device) -> None:
+        if not isinstance(array, np.ndarray) and math.prod(array.shape) <= _DENSE_SIZE:
+            array = array.toarray()
         self._array, self._dtype, self._device = array, dtype, device
-        *indices, values = (array.indices, array.indptr[:-1], array.data) if sparse.issparse(array) else (array,)
-        self._indices = [torch.as_tensor(part, device=device) for part in indices]
-        self._values = torch.as_tensor(values, dtype=dtype, device=device)
+        *indices, values = (array,) if isinstance(array, np.ndarray) else (array.indices, array.indptr[:-1], array.data)
+        self._indices = [torch.from_numpy(part).to(device) for part in indices]
+        self._values = torch.from_numpy(values).to(device, dtype)
         self.nbytes = sum(part.nbytes for part in (*self._indices, self._values))
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         if not self._indices:
-            return self._values @ dense
+            return self._values.mm(dense)
         # On narrow operands this is several times faster than PyTorch's own sparse product.
         columns, starts = self._indices
         return torch.embedding_bag(dense, columns, starts, False, 0, False, self._values)[0]
 
     @cached_property
     def transposed(self) -> "Matrix":
-        return Matrix(self._array.T.tocsr() if self._indices else self._array.T, self._dtype, self._device)
+        if isinstance(array := self._array, np.ndarray):
+            return Matrix(array.T, self._dtype, self._device)
+        columns = sparse.csc_array((array.data, array.indices, array.indptr), shape=array.shape[::-1])
+        return Matrix(columns.tocsr(), self._dtype, self._device)
 
 
 @dataclass(frozen=True)
 class Neighbourhood:
-    rows: int
-    """How many hidden rows there are."""
-    layers: tuple[list[Matrix], list[Matrix]]
-    """Each layer's matrix, as factors to apply in turn."""
+    factors: list[Matrix]
+    """Of the first layer's matrix, to apply in turn."""
+    pool: Matrix
 
     @property
     def nbytes(self) -> int:
-        return sum(factor.nbytes for factors in self.layers for factor in factors)
+        return sum(matrix.nbytes for matrix in (*self.factors, self.pool))
 
-    def multiply(self, layer: int, dense: Tensor, transposed: bool) -> Tensor:
-        factors = self.layers[layer]
-        for factor in [factor.transposed for factor in reversed(factors)] if transposed else factors:
+    def of_features(self, dense: Tensor) -> Tensor:
+        """`[features, width]` to the hidden rows."""
+        for factor in self.factors:
             dense = factor @ dense
+        return dense
+
+    def to_features(self, dense: Tensor) -> Tensor:
+        """The transpose of `of_features`."""
+        for factor in reversed(self.factors):
+            dense = factor.transposed @ dense
         return dense
 
 
@@ -87,9 +112,9 @@ class _Neighbourhoods:
         if (neighbourhood := self._kept.get(key)) is None:
             if not 0 <= min(nodes) <= max(nodes) < len(self._degrees):
                 raise FlatshotError(f"node numbers must be from 0 to {len(self._degrees) - 1} in this graph")
-            *first, second = (self._subgraphs if subgraphs else self._neighbours)(np.array(nodes))
-            *factors, pool = (Matrix(array, dtype, self.edges.device) for array in (*first, second))
-            self._keep(key, neighbourhood := Neighbourhood(second.shape[1], (factors, [pool])))
+            arrays = (self._subgraphs if subgraphs else self._neighbours)(np.array(nodes))
+            *factors, pool = (Matrix(array, dtype, self.edges.device) for array in arrays)
+            self._keep(key, neighbourhood := Neighbourhood(factors, pool))
         return neighbourhood
 
     def _keep(self, key: Hashable, neighbourhood: Neighbourhood) -> None:
@@ -121,7 +146,7 @@ class _Neighbourhoods:
         # Mean pooling after the second layer weighs a member by its column's mean, and links go both ways.
         shares = self._degrees[members] * (links @ (1 / self._degrees)) / np.repeat(sizes, sizes)
         rows = np.arange(len(members), dtype=members.dtype)
-        pool = sparse.csr_array((shares, rows, reach.indptr), shape=(len(nodes), len(members)))
+        pool = _Rows(shares, rows, reach.indptr, (len(nodes), len(members)))
         distinct, links = _without_empty_columns(links)
         return self._features[distinct], links, pool
 
@@ -131,20 +156,21 @@ def _without_empty_columns(matrix: Array) -> tuple[Array, Array]:
     is_used = np.zeros(matrix.shape[1], bool)
     is_used[matrix.indices] = True
     used, places = np.flatnonzero(is_used), is_used.cumsum(dtype=matrix.indptr.dtype) - 1
-    parts = matrix.data, places.take(matrix.indices), matrix.indptr
-    return used, sparse.csr_array(parts, shape=(matrix.shape[0], len(used)))
+    return used, _Rows(matrix.data, places.take(matrix.indices), matrix.indptr, (matrix.shape[0], len(used)))
 
 
-_GRAPHS = WeakIdKeyDictionary()
+_GRAPHS: dict[int, _Neighbourhoods] = {}
+"""By the `id` of the features, for as long as those live."""
 
 
 def neighbourhood_of(
     nodes: Tensor, features: Tensor, edges: Tensor, subgraphs: bool, dtype: torch.dtype
 ) -> Neighbourhood:
     """Every inner step of an episode asks for the same neighbourhood, and only the first pays for it."""
-    kept: _Neighbourhoods | None = _GRAPHS.get(features)
+    if (kept := _GRAPHS.get(id(features))) is None:
+        weakref.finalize(features, _GRAPHS.pop, id(features), None)
     if kept is None or kept.edges is not edges or kept.versions != _versions(features, edges):
-        _GRAPHS[features] = kept = _Neighbourhoods(features, edges)
+        _GRAPHS[id(features)] = kept = _Neighbourhoods(features, edges)
     return kept.get(nodes.tolist(), subgraphs, dtype)
 
 
