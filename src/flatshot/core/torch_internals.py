@@ -23,6 +23,7 @@ GraphModuleCompiledOnUse = _LazyGraphModule
 fused_weight_norm = torch._weight_norm
 set_grad_enabled = torch._C._set_grad_enabled
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+next_function_mode: Callable[[], object] = torch.overrides._get_current_function_mode
 lerp_all = torch._foreach_lerp_
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 unwatched: Callable[[], AbstractContextManager[object]] = _disable_current_modes

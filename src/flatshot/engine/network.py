@@ -1,10 +1,9 @@
 """A module as a pure function of its weights, its inputs and a random key."""
 
-import copy
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from traceback import walk_tb
@@ -18,7 +17,7 @@ from flatshot.core.errors import UnsupportedModuleError, require_known
 from flatshot.core.torch_internals import AnyBatchNorm, BatchOrInstanceNorm
 from flatshot.engine import stock
 from flatshot.engine.kernels.norms import NORMS, Statistics
-from flatshot.engine.kernels.stand_ins import StandIns
+from flatshot.engine.kernels.stand_ins import StandIns, Swap
 from flatshot.engine.losses import Loss, Structured
 from flatshot.engine.randomness import KeyedRandomness
 from flatshot.engine.runtime.switches import unfused_attention, unfused_recurrence
@@ -53,8 +52,8 @@ class Network:
 
     def but(self, **changes: Any) -> "Network":
         """As `dataclasses.replace` for the same module, without finding its layers and tensors again."""
-        changed = copy.copy(self)
-        vars(changed).update(changes)
+        changed = object.__new__(Network)
+        vars(changed).update(vars(self), _copied=self._copied, **changes)
         return changed
 
     def stock_settings(self) -> Hashable | None:
@@ -76,15 +75,21 @@ class Network:
         return list(filter(is_tracking_norm, self.layers))
 
     @cached_property
+    def has_batch_norms(self) -> bool:
+        return any(isinstance(layer, AnyBatchNorm) for layer in self.layers)
+
+    @cached_property
     def embeddings(self) -> list[nn.Embedding | nn.EmbeddingBag]:
         return [layer for layer in self.layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
 
     @cached_property
-    def _writable(self) -> list[Tensor]:
+    def _copied(self) -> tuple[list[int], list[int]]:
+        """The ids of the tensors that a pass may write to: the state, and the trainable ones."""
         frozen = sorted((own for own in self.module.parameters() if not own.requires_grad), key=lambda own: own.nbytes)
         totals = itertools.accumulate(own.nbytes for own in frozen)
         small = (own for own, total in zip(frozen, totals, strict=True) if total <= _FROZEN_BYTES_COPIED)
-        return [*self.module.buffers(), *small]
+        trainable = (own for own in self.tensors.values() if own.requires_grad)
+        return [*map(id, (*self.module.buffers(), *small))], [*map(id, trainable)]
 
     @contextmanager
     def using(
@@ -93,9 +98,9 @@ class Network:
         """Within this, the module computes with `tensors`. Whatever it writes to itself is dropped afterwards."""
         replacements = {id(own): tensors[name] for name, own in self.tensors.items()}
         if not self.is_stock:
-            replacements |= {id(own): replacements[id(own)].clone() for own in self._writable}
-            # A product copies a weight's derivatives too. `view_as_complex` cannot read a slice of a flat vector.
-            replacements |= {id(own): replacements[id(own)] * 1 for own in self.tensors.values() if own.requires_grad}
+            state, trainable = ([replacements[own] for own in ids] for ids in self._copied)
+            copies = Swap(_copies, _copies).run(state, trainable)  # One call on a tape, where each takes long.
+            replacements |= zip(itertools.chain(*self._copied), copies, strict=True)
         statistics.names = {id(replacements[id(own)]): name for name, own in self.tensors.items()}
         states = {layer: self._state_of(layer, replacements) for layer in self.layers}
         with self.running(Snapshot(states, has_contents=not self.is_stock), statistics, key, stream):
@@ -176,12 +181,14 @@ class Task:
 
     @cached_property
     def query_outputs(self) -> Any:
-        given = None
-        if self.network.norm != "transductive":
+        network, given = self.network, None
+        if network.norm != "transductive":
+            if not network.has_batch_norms and "support_outputs" not in vars(self):
+                with suppress(_NeedsSupport):
+                    return self._run(_QUERY, self.query.x, Statistics(network.norm, self.query.mask, _NoSupport()))
             _ = self.support_outputs
             given = self.support_statistics.measured
-        statistics = Statistics(self.network.norm, self.query.mask, given)
-        return self._run(_QUERY, self.query.x, statistics)
+        return self._run(_QUERY, self.query.x, Statistics(network.norm, self.query.mask, given))
 
     def loss(self, outputs: Tensor, examples: Examples, structured: Structured | None = None) -> Tensor:
         """The user's own loss finds the layers as the pass left them, with its weights and any auxiliary loss."""
@@ -279,6 +286,11 @@ def call(model: nn.Module, x: Nested, context: Nested) -> Any:
     return model(*args, **kwargs)
 
 
+def _copies(state: list[Tensor], trainable: list[Tensor]) -> list[Tensor]:
+    # A product copies a weight's derivatives too. `view_as_complex` cannot read a slice of a flat vector.
+    return [*(tensor.clone() for tensor in state), *(tensor * 1 for tensor in trainable)]
+
+
 def _with_own_buffers(loss: Loss) -> Snapshot:
     return Snapshot(
         {layer: own_state(layer) | {"_buffers": map_tensors(torch.clone, layer._buffers)} for layer in loss.modules()}
@@ -293,6 +305,17 @@ class _OwnStatistics(Statistics):
 
     def uses_stored(self, stored_mean: Tensor | None) -> bool:
         return stored_mean is not None
+
+
+class _NeedsSupport(BaseException):
+    """Not an `Exception`, which the user's code might catch."""
+
+
+class _NoSupport(Iterator[Any]):
+    """In place of a support pass's statistics, which most models without batch norm never ask for."""
+
+    def __next__(self) -> Any:
+        raise _NeedsSupport
 
 
 def _real(examples: Examples) -> Examples:

@@ -45,10 +45,9 @@ def advance(network: Network, forward: Callable[[Examples], object], support: Ex
 def _drop_graphs(layers: list[nn.Module]) -> None:
     """The pass has gradients on, since a model may take some itself. What it leaves must not keep their graph."""
     holders: list[Any] = [holder for layer in layers for holder in (vars(layer), *vars(layer).values())]
-    for holder in holders:
-        places = list(holder) if type(holder) is dict else range(len(holder)) if type(holder) is list else ()
-        for place in places:
-            if isinstance(value := holder[place], Tensor) and value.grad_fn is not None:
+    for holder in (each for each in holders if type(each) in (dict, list) and each):
+        for place, value in list(holder.items() if type(holder) is dict else enumerate(holder)):
+            if isinstance(value, Tensor) and value.grad_fn is not None:
                 holder[place] = value.detach()
 
 

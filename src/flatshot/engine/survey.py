@@ -22,6 +22,7 @@ from flatshot.engine.keys import Key
 from flatshot.engine.network import Network, Probe, TaskFunction
 from flatshot.engine.programs import Programs, logger
 from flatshot.engine.randomness import keyed_generator
+from flatshot.engine.runtime.switches import unfused_attention
 from flatshot.engine.tracing.tape import BackwardRecorder, Recorder, Tape
 
 
@@ -151,19 +152,15 @@ class Survey:
         return twin
 
     def tape(self, request: Request) -> Tape:
-        if request not in self._tapes and self.traces is not None:
-            with suppress(RuntimeError):  # The code may expect other strides than the fused layers give.
-                self._tapes[request] = self._record(request, fused=True)
         if request not in self._tapes:
-            self._tapes[request] = tape = self._record(request, fused=False)
-            tape.is_opaque |= self.traces is not None
+            self._tapes[request] = self._record(request)
         return self._tapes[request]
 
-    def _record(self, request: Request, *, fused: bool) -> Tape:
-        probe = replace(self.probe, network=self.network.but(fused=fused, keys_each_draw=False))
+    def _record(self, request: Request) -> Tape:
+        probe = replace(self.probe, network=self.network.but(keys_each_draw=False))
         recorder = Recorder(tensors_in(probe.inputs))
         with torch.set_grad_enabled(request.differentiated), keyed_generator(0, probe.key.device):
-            with disable_saved_tensors_hooks(CHECKPOINTING), recorder:
+            with disable_saved_tensors_hooks(CHECKPOINTING), unfused_attention, recorder:
                 measured = request.objective(probe.task())
             nodes = list(nodes_behind([measured]))
             if self._trains and (stray := stray_leaf(nodes, recorder.given_or_made())) is not None:

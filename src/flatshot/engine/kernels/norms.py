@@ -1,6 +1,6 @@
 """Batch norm's three modes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -41,7 +41,7 @@ class Statistics:
     earlier pass, which it then uses in order. It never writes stored statistics.
     """
 
-    def __init__(self, mode: str, mask: Tensor | None, given: list[Any] | None = None) -> None:
+    def __init__(self, mode: str, mask: Tensor | None, given: Iterable[Any] | None = None) -> None:
         self.measured: list[Any] = []
         self.names: dict[int, str] = {}
         """The module's tensors, by id."""

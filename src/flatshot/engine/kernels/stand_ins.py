@@ -2,16 +2,30 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
-from flatshot.core.torch_internals import fused_weight_norm
+from flatshot.core.torch_internals import fused_weight_norm, next_function_mode
 from flatshot.engine.kernels.blocks import Blocks
 from flatshot.engine.kernels.norms import Statistics, as_in_support
+
+
+class Swap(NamedTuple):
+    called: Callable[..., Any]
+    stand_in: Callable[..., Any]
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(next_function_mode(), SeesNoStandIns):
+            return handle_torch_function(self, (), *args, **kwargs)  # type: ignore[arg-type]
+        return self.stand_in(*args, **kwargs)
+
+
+class SeesNoStandIns(TorchFunctionMode):
+    """Around `StandIns`, it gets a `Swap` as the function, and not the calls that a stand-in makes."""
 
 
 class StandIns(TorchFunctionMode):
@@ -31,7 +45,9 @@ class StandIns(TorchFunctionMode):
         self._table[torch.batch_norm] = partial(_reordered, self._table[F.batch_norm])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._table.get(func, func)(*args, **(kwargs or {}))
+        if (stand_in := self._table.get(func)) is None:
+            return func(*args, **(kwargs or {}))
+        return Swap(func, stand_in).run(*args, **(kwargs or {}))
 
 
 def _reordered(

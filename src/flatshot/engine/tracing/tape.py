@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from flatshot.core.episodes import map_tensors, tensors_in
 from flatshot.core.torch_internals import OperatorMode, is_any_autocast_enabled, set_grad_enabled
+from flatshot.engine.kernels.stand_ins import SeesNoStandIns, Swap
 from flatshot.engine.keys import Key, constant, signature
 from flatshot.engine.tracing.recording import MADE_IN_A_TRACE
 
@@ -72,9 +72,10 @@ class Tape:
         return alike and all(map(torch.equal, self.outside, other.outside))
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(SeesNoStandIns):
     """Writes the `tape` of what runs within it, on `inputs`.
 
+    The tape is the same with any stand-ins, so it is recorded with the cheapest and serves a trace with the fused ones.
     For a trace, the tensors from `outside` are replaced in their order, and `numbers` by their place on the tape.
     """
 
@@ -97,13 +98,14 @@ class Recorder(TorchFunctionMode):
             self._know(made, made)
             return made
 
-        call, tensors_read = [func, torch.is_grad_enabled(), _autocast()], len(self.tape.wiring)
+        called, compute = func if type(func) is Swap else (func, func)
+        call, tensors_read = [called, torch.is_grad_enabled(), _autocast()], len(self.tape.wiring)
         if func in _ARITHMETIC and not kwargs and _is_tensor_and_number(*args):
             tensor, number = self._read(args[0], call), self._numbers.get(len(self.tape.numbers))
             self.tape.numbers.append(float(args[1]))
             result = func(tensor, args[1] if number is None else number.to(tensor.dtype))
         else:
-            result = func(*self._read(args, call), **self._read(kwargs, call))
+            result = compute(*self._read(args, call), **(kwargs and self._read(kwargs, call)))
         self.tape.calls.append(tuple(call))
 
         for tensor in (results := tensors_in(result)):
