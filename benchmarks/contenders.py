@@ -16,6 +16,7 @@ from workloads import ALPHA, DELTA, INNER_LR, Workload
 import flatshot as fs
 
 Step = Callable[[], list]
+STEPS_OF_A_FIT = 1000
 
 
 def direction(gradient_at: Callable[[list], list], weights: list, matching: bool) -> list:
@@ -33,14 +34,22 @@ def descend(gradient_at: Callable[[list], list], weights: list, matching: bool) 
 
 
 def flatshot(model: nn.Module, episodes: fs.Episodes, work: Workload, matching: bool, **options) -> Step:
+    """With `call="step"` the optimiser steps too, and `call="fit"` takes `STEPS_OF_A_FIT` on fresh episodes."""
     settings = {"inner_lr": INNER_LR, "inner_steps": work.inner_steps} | options.pop("settings", {})
     method = fs.method("dgs-maml", alpha=ALPHA, delta=DELTA, **settings) if matching else fs.method("maml", **settings)
+    call = options.pop("call", "backward")
     learner = fs.Learner(model, method, **{"norm": "transductive"} | options)
+    tasks, parameters = work.source() if call == "fit" else None, list(model.parameters())
 
     def step() -> list:
-        learner.zero_grad()
-        learner.backward(episodes)
-        return [parameter.grad for parameter in model.parameters()]
+        if call == "fit":
+            learner.fit(tasks, STEPS_OF_A_FIT, meta_batch=work.tasks)
+        elif call == "step":
+            learner.step(episodes)
+        else:
+            learner.zero_grad()
+            learner.backward(episodes)
+        return [parameter.grad for parameter in parameters]
 
     return step
 
@@ -121,7 +130,7 @@ def torch_func(model: nn.Module, episodes: fs.Episodes, work: Workload, matching
 
 
 def jax(model: nn.Module, episodes: fs.Episodes, work: Workload, matching: bool) -> Step:
-    """`jit` and `vmap`, channels last and pooling by reshape. Written for Conv-4 and the MLP."""
+    """`jit` and `vmap`, channels last and pooling by reshape. Written for Conv-4 and MLPs."""
     import jax
     import jax.numpy as jnp
 
@@ -138,14 +147,17 @@ def jax(model: nn.Module, episodes: fs.Episodes, work: Workload, matching: bool)
 
     def loss(weights, x, y):
         *body, head, bias = weights
-        if not work.ways:
+        if work.is_small:
             for index in range(0, len(body), 2):
                 x = jax.nn.relu(x @ body[index].T + body[index + 1])
-            return ((x @ head.T + bias - y) ** 2).mean()
-        for index in range(0, len(body), 4):
-            x = block(x, *body[index : index + 4])
-        logits = x.transpose(0, 3, 1, 2).reshape(len(x), -1) @ head.T + bias
-        return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[:, None], 1).mean()
+        else:
+            for index in range(0, len(body), 4):
+                x = block(x, *body[index : index + 4])
+            x = x.transpose(0, 3, 1, 2).reshape(len(x), -1)
+        outputs = x @ head.T + bias
+        if not work.ways:
+            return ((outputs - y) ** 2).mean()
+        return -jnp.take_along_axis(jax.nn.log_softmax(outputs), y[:, None], 1).mean()
 
     def query_loss(weights, x, y, query_x, query_y):
         for _ in range(work.inner_steps):
@@ -167,6 +179,9 @@ def jax(model: nn.Module, episodes: fs.Episodes, work: Workload, matching: bool)
 PEERS = {"higher": higher, "torchopt": torchopt, "torch.func": torch_func, "jax": jax}
 VARIANTS = {
     "flatshot": {},
+    "flatshot, fit": {"call": "fit"},
+    "flatshot, step": {"call": "step"},
+    "flatshot, step, no compiler": {"call": "step", "engine": {"autotune": False}},
     "flatshot, not autotuned": {"engine": {"autotune": False}},
     "flatshot, bf16": {"engine": {"precision": "bf16"}},
     "flatshot, compiled": {"engine": {"path": "compiled"}},
@@ -180,9 +195,8 @@ def set_up(contender: str, precision: str, model: nn.Module, episodes: fs.Episod
     """With float32 products at this `precision` in every library, for the rest of the process."""
     if contender in VARIANTS:
         # On a GPU a long `fit` autotunes, and a few timed steps would not.
-        engine = {"precision": precision, "autotune": episodes.support_y.is_cuda} | VARIANTS[contender].get(
-            "engine", {}
-        )
+        autotune = episodes.support_y.is_cuda or None
+        engine = {"precision": precision, "autotune": autotune} | VARIANTS[contender].get("engine", {})
         return flatshot(model, episodes, *rest, **VARIANTS[contender] | {"engine": fs.Engine(**engine)})
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"

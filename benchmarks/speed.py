@@ -19,11 +19,14 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from contenders import PEERS, VARIANTS, Step, set_up
+from contenders import PEERS, STEPS_OF_A_FIT, VARIANTS, Step, set_up
 from workloads import WORKLOADS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 METHODS = ("maml", "dgs-maml")
+WHOLE_STEPS = [name for name, options in VARIANTS.items() if "call" in options]
+# A loop of the user's has no plan, so flatshot compiles a small model only once the loop has run for a while.
+WARM_STEPS_OF_A_SMALL_MODEL = 600
 
 
 def peak_bytes() -> int:
@@ -46,11 +49,14 @@ def measure(name: str, method: str, contender: str, options: argparse.Namespace,
     finally:
         all_ready.wait()
     with alone:
+        steps = STEPS_OF_A_FIT if contender == "flatshot, fit" else 1
+        for _ in range(WARM_STEPS_OF_A_SMALL_MODEL // steps if work.is_small and contender in VARIANTS else 0):
+            step()
         seconds_of(step)  # This one captures flatshot's CUDA graph.
         times = []
         while len(times) < 3 or sum(times) < options.seconds:
             times.append(seconds_of(step))
-    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    low, median, high = statistics.quantiles([each / steps for each in times], n=4, method="inclusive")
     figures = {"ms": 1e3 * median, "spread_ms": 1e3 * (high - low), "peak_mib": (peak_bytes() - before) / 2**20}
     return {"workload": name, "method": method, "contender": contender, **figures, "first_step_s": first_step}
 
@@ -76,9 +82,11 @@ def measure_together(jobs: list[tuple[str, str, str]], options: argparse.Namespa
 
 
 def applies(name: str, contender: str) -> bool:
+    if contender in WHOLE_STEPS:
+        return WORKLOADS[name].is_small
     if contender == "jax":
         # Only two networks are written for it, and its batched convolutions take minutes on a CPU.
-        return name == "sinusoid" or (DEVICE == "cuda" and name not in ("residual", "transformer"))
+        return WORKLOADS[name].is_small or (DEVICE == "cuda" and name not in ("handwritten", "residual", "transformer"))
     # `higher` cannot follow the weights of PyTorch's attention layer.
     return (name, contender) != ("transformer", "higher")
 
@@ -104,7 +112,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--contenders", nargs="+", choices=[*VARIANTS, *PEERS], default=["flatshot", *PEERS])
+    parser.add_argument(
+        "--contenders", nargs="+", choices=[*VARIANTS, *PEERS], default=["flatshot", *WHOLE_STEPS, *PEERS]
+    )
     parser.add_argument("--precision", choices=("full", "tf32"), default="full", help="of float32, in every library")
     parser.add_argument("--together", type=int, default=1, help="how many may set themselves up at once")
     parser.add_argument("--inner-steps", type=int)

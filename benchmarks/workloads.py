@@ -28,6 +28,18 @@ class Workload:
     def loss(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
         return F.cross_entropy if self.ways else F.mse_loss
 
+    @property
+    def is_small(self) -> bool:
+        """Whether it is an MLP on vectors."""
+        return len(self.shape) == 1
+
+    def source(self) -> fs.datasets.Tasks:
+        """What `fit` draws a small workload's episodes from: sine waves, or 100 classes of 100 examples."""
+        if not self.ways:
+            return fs.datasets.load("sinusoid", shots=self.support, queries=self.queries).train
+        size = {"ways": self.ways, "shots": self.support // self.ways, "queries": self.queries // self.ways}
+        return fs.datasets.from_arrays(torch.rand(10_000, *self.shape), torch.arange(10_000) % 100, **size).train
+
     def episodes(self) -> fs.Episodes:
         def examples(count: int) -> tuple[torch.Tensor, torch.Tensor]:
             x = torch.rand(self.tasks, count, *self.shape)
@@ -80,6 +92,8 @@ WORKLOADS = {
     "mini-1": conv4_workload("mini-ImageNet 5-way 1-shot", 3, 84, ways=5, shots=1, queries=15, tasks=4),
     "mini-5": conv4_workload("mini-ImageNet 5-way 5-shot", 3, 84, ways=5, shots=5, queries=15, tasks=4),
     "sinusoid": Workload("Sinusoid", fs.models.mlp, (1,), tasks=25, support=10, queries=10, ways=None, inner_steps=1),
+    "table": Workload("A table, 20-32-32-3", partial(fs.models.mlp, 20, 3, width=32), (20,), 16, 15, 30, ways=3),
+    "features": Workload("A linear head on 384 features", partial(nn.Linear, 384, 5), (384,), 8, 25, 25, ways=5),
     "odd-conv": conv4_workload(
         "Conv-4, 48 filters, 40×40, 7-way 2-shot", 3, 40, ways=7, shots=2, queries=3, tasks=3, width=48
     ),
