@@ -7,7 +7,8 @@ from zoo import assert_close, make
 import flatshot as fs
 from flatshot.engine import batch
 from flatshot.engine.autotuning import policy
-from flatshot.engine.native import machine, program
+from flatshot.engine.native import machine
+from flatshot.engine.native.compiled import Compiled
 
 CPU = torch.device("cpu")
 
@@ -21,12 +22,13 @@ def meta_gradient(engine, module="batch-norm", tasks=3):
 
 @pytest.fixture
 def compiled_calls(monkeypatch):
-    calls, call = [], program.Compiled.__call__
-    monkeypatch.setattr(program.Compiled, "__call__", lambda *given: calls.append(1) or call(*given))
+    calls, call = [], Compiled.__call__
+    monkeypatch.setattr(Compiled, "__call__", lambda *given: calls.append(1) or call(*given))
     return calls
 
 
 def test_activations_beyond_the_budget_are_computed_again_to_the_same_bits(compiled_calls, monkeypatch):
+    monkeypatch.setattr("flatshot.engine.core._MOST_BYTES_REPLAYED", 0)
     meta_gradient(fs.Engine("compiled"))
     counts, gradients = [], []
     for budget in (2**30, 0):
@@ -36,6 +38,23 @@ def test_activations_beyond_the_budget_are_computed_again_to_the_same_bits(compi
         counts.append(len(compiled_calls))
     support_gradients = 2 * 2 * 3
     assert torch.equal(*gradients) and counts == [2 * support_gradients + 2, 3 * support_gradients + 2]
+
+
+def test_a_small_step_is_one_call_with_the_same_bits_from_the_first_on_any_threads(compiled_calls, two_threads):
+    torch.manual_seed(0)
+    x, labels = torch.randn(2, 9, 20, 30), torch.arange(20).repeat(9, 1) % 4
+    episodes, model = fs.Episodes(x[0], labels, x[1], labels), fs.models.mlp(30, 4)
+    learner, gradients = fs.Learner(model, "dgs-maml", engine=fs.Engine("compiled")), []
+    for threads in (2, 1, 2):
+        torch.set_num_threads(threads)
+        compiled_calls.clear()
+        learner.zero_grad()
+        learner.backward(episodes)
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    assert len(compiled_calls) == 1
+    torch.testing.assert_close(gradients[1:], [gradients[0]] * 2, rtol=0, atol=0)
+    with pytest.raises(IndexError, match="label"):
+        learner.backward(fs.Episodes(x[0], labels, x[1], labels + 1))
 
 
 @pytest.mark.parametrize("fault", ["fails", "is wrong"])

@@ -46,7 +46,7 @@ def compiled(function, *arguments):
 def check(function, *shapes, dtype=torch.float32, in_pytorch=False, tolerance=3e-6):
     arguments = [torch.randn(TASKS, *each, dtype=dtype) if isinstance(each, tuple) else each for each in shapes]
     run = compiled(function, *arguments)
-    assert bool(run._calls_of_pytorch) == in_pytorch
+    assert bool(run.calls_of_pytorch) == in_pytorch
     exact = [each.double() if each.is_floating_point() else each for each in arguments]
     expected = fx.looped(lambda *given: results_of(function, *given), len(exact))(*exact)
     for ours, theirs in zip(run(*arguments), expected, strict=True):

@@ -1,5 +1,7 @@
 """Every private or experimental name of PyTorch's that flatshot uses. Check these first when its release changes."""
 
+import ctypes
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -131,6 +133,14 @@ class Shell(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"traced tensor of shape {list(self.shape)}"
+
+
+@functools.cache
+def openmp_team() -> Any:
+    """`(function, data, threads, 0)` calls a C function on PyTorch's threads. `None` if it was built without them."""
+    if (start := getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)) is not None:
+        start.argtypes, start.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return start
 
 
 def decomposition_of(operator: Operator) -> Callable[..., Any] | None:

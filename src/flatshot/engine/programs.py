@@ -14,12 +14,13 @@ from flatshot.engine.autotuning.chooser import Chooser, digest
 from flatshot.engine.autotuning.substitution import with_fastest_forms
 from flatshot.engine.kernels import first_block
 from flatshot.engine.native import program as native
+from flatshot.engine.native.compiled import Compiled
 from flatshot.engine.tracing import checking, fx, inductor
 from flatshot.engine.tracing.fx import Program, looped, select
 from flatshot.engine.tracing.rewriting import lower
 
 logger = logging.getLogger("flatshot")
-_MachineCode = TypeVar("_MachineCode", native.Compiled, native.Stages)
+_MachineCode = TypeVar("_MachineCode", Compiled, native.Stages)
 
 
 class Call(NamedTuple):
@@ -69,7 +70,7 @@ class Programs:
     def _graph(self, call: Call) -> torch.fx.GraphModule | None:
         if call.name not in self._single:
             self._single[call.name], first_task = None, select(call.arguments, call.per_task, 0)
-            with _attempt("trace", call.name):
+            with attempt("trace", call.name):
                 traced = fx.trace(call.function, first_task)
                 if not self._is_stock:
                     checking.require_same_trace(traced, call.function, first_task)
@@ -82,7 +83,7 @@ class Programs:
         if (key := (call.name, call.per_task)) not in self._machine_code:
             self._machine_code[key] = None
             if graph := self._graph(call):
-                with _attempt("compile", call.name):
+                with attempt("compile", call.name):
                     program = compile(graph, call.per_task)
                     checking.require_same_compiled(program, graph, call.arguments, call.per_task)
                     self._machine_code[key] = program
@@ -96,7 +97,7 @@ class Programs:
         if (graph := self._graph(call)) is None:
             return None
         if len(arguments[0]) > 1:
-            with _attempt("batch", name):
+            with attempt("batch", name):
                 batched = fx.batch(graph, arguments, per_task)
                 checking.require_same_batched(lower(batched), batched, graph, arguments, per_task)
                 return self._finish(name, batched, arguments)
@@ -107,7 +108,7 @@ class Programs:
         compiled = functools.cache(lambda: inductor.compile(fastest, arguments))
         require_right = checking.check_up_to_rounding(graph, arguments)
         if self._compiled and not arguments[0].is_cpu:
-            with _attempt("compile", name):
+            with attempt("compile", name):
                 require_right(compiled()(*arguments))
                 return compiled()
         elif self._chooser is not None:
@@ -119,7 +120,7 @@ class Programs:
 
 
 @contextmanager
-def _attempt(action: str, name: Hashable) -> Iterator[None]:
+def attempt(action: str, name: Hashable) -> Iterator[None]:
     """Any failure only means a slower path, which raises again if the fault is real."""
     try:
         with quiet_fake_tensors():

@@ -1,7 +1,7 @@
 """Replays a small step on a CPU as a flat list of calls, without autograd or the Python that chose them.
 
-It is to a CPU what a CUDA graph is to a GPU. A replay gives the same bits as the function that it was recorded from, so
-a run does not depend on when that happened.
+It is to a CPU what a CUDA graph is to a GPU. A run does not depend on when a step was recorded: a replay either gives
+the same bits as its function, or is compiled at the first call and answers that too.
 """
 
 import logging
@@ -16,6 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from flatshot.core.episodes import Nested, map_tensors, tensors_in
 from flatshot.core.torch_internals import OperatorMode, below_autograd, schema_of, unwatched
+from flatshot.engine.native import program as native
+from flatshot.engine.programs import attempt
+from flatshot.engine.tracing.checking import check_up_to_rounding
 from flatshot.engine.tracing.fx import Program
 from flatshot.engine.tracing.rewriting import lower, simplify
 
@@ -48,8 +51,8 @@ def constant(tensor: Tensor) -> Tensor:
 class Replay:
     """Of one function of nested tensors, at one shape."""
 
-    def __init__(self) -> None:
-        self._calls, self._results = 0, None
+    def __init__(self, *, compiles: bool = False) -> None:
+        self._compiles, self._calls, self._results = compiles, 0, None
         self._program: Program | None = None
 
     @property
@@ -65,16 +68,30 @@ class Replay:
     def learn(self, function: Callable[[Nested], Nested], arguments: Nested, results: Nested) -> None:
         """Note that `function(arguments)` gave `results`, and record it once that has happened often enough."""
         self._calls += 1
-        if self._calls != CALLS_BEFORE_RECORDING:
+        if self._calls != (1 if self._compiles else CALLS_BEFORE_RECORDING):
             return
         try:
-            program = lower(record(function, arguments))
+            program = lower(graph := record(function, arguments))
             with below_autograd():
                 _require_same_bits(program(*tensors_in(arguments)), tensors_in(results))
         except _Unrepeatable as reason:
             logger.debug("the step %s, so it is not replayed", reason)
-        else:
-            self._results, self._program = map_tensors(_described, results), program
+            return
+        self._results, self._program = map_tensors(_described, results), program
+        if self._compiles:
+            with attempt("compile", "the step"):
+                self._program = _compiled(graph, tensors_in(arguments))
+
+
+def _compiled(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Program:
+    """The arithmetic between the programs joins them in one call."""
+    program = native.compile(graph, per_task=0)
+    if not program.is_worth_it_for(1):
+        raise RuntimeError("too much of it is left to PyTorch")
+    inexact = [number for number, each in enumerate(arguments) if each.is_floating_point()]
+    with torch.no_grad():
+        check_up_to_rounding(graph, arguments, inexact)(program(*arguments))
+    return program
 
 
 def record(function: Callable[[Nested], Nested], arguments: Nested) -> fx.GraphModule:

@@ -2,7 +2,6 @@
 
 import functools
 import traceback
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -49,7 +48,7 @@ class Runner:
     """Whether a job runs on traced programs alone, and so touches no module and waits for no value."""
     is_capturable: dict[Hashable, bool] = field(default_factory=dict)
     graphs: Graphs = field(default_factory=Graphs)
-    replays: defaultdict[Hashable, Replay] = field(default_factory=lambda: defaultdict(Replay))
+    replays: dict[Hashable, Replay] = field(default_factory=dict)
     largest_chunk: int | None = None
     """Set once the device has run out of memory."""
 
@@ -81,12 +80,11 @@ class Workload:
                 return routine(self, *tensors)
         needs_nothing = is_stock and is_exact_on_cpu()
         with nullcontext() if needs_nothing else arithmetic(self.precision, device):
-            call = Key(routine, len(self.inputs.keys), signature(tensors))
+            call = Key(routine, len(self.inputs.keys), signature(tensors), torch.get_num_threads())
             found = {request: self.survey.find(request) for request in runner.requests.get(call, ())}
-            arguments = self.inputs, tensors, [*found.values()]
-            if (replay := runner.replays[_variant(call, found)]).is_ready:
+            if (replay := runner.replays.get(_variant(call, found))) and replay.is_ready:
                 self.replay = replay if needs_nothing else None
-                return replay(arguments)
+                return replay((self.inputs, tensors, [*found.values()]))
 
             def on(given: Nested) -> Nested:
                 survey = self.survey.having(dict(zip(found, given[2], strict=True)))
@@ -94,10 +92,13 @@ class Workload:
 
             results = routine(self, *tensors)
             if not is_stock:  # A stock module's programs are the same at every call.
-                runner.requests[call] = list(self.survey.found)
-            if _is_pure(self.survey.found):
-                replay.learn(on, arguments, results)
-            return results
+                found = dict(self.survey.found)
+                runner.requests[call] = list(found)
+            if not _is_pure(self.survey.found):
+                return results
+            replay = runner.replays.setdefault(_variant(call, found), Replay(compiles=runner.traces.compiled))
+            replay.learn(on, arguments := (self.inputs, tensors, [*found.values()]), results)
+            return replay(arguments) if replay.is_ready else results
 
     def run_again(self, episodes: Episodes, keys: Tensor, *tensors: Tensor) -> Nested:
         """The `replay` on others of the same shapes, for a caller who knows that nothing else has changed."""

@@ -165,8 +165,14 @@ class Array(Lazy):
         return self
 
     def stored_in(self, order: Sequence[int] | None = None) -> "Array":
+        return self if self.is_dense(order) else super().stored_in(order)
+
+    def is_dense(self, order: Sequence[int] | None = None) -> bool:
         strides = zip(self.shape, self.strides, _dense(self.shape, order), strict=True)
-        return self if all(size == 1 or own == wanted for size, own, wanted in strides) else super().stored_in(order)
+        return all(size == 1 or own == wanted for size, own, wanted in strides)
+
+    def address(self, *, to_write: bool = False) -> Index:
+        return self.buffer.address(to_write=to_write) + self.offset * self.dtype.itemsize
 
     def rearranged(self, shape: Sequence[int], dims: Sequence[int | None]) -> "Array":
         return self.strided(shape, [0 if dim is None else self.strides[dim] for dim in dims])

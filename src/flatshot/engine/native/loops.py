@@ -1,6 +1,6 @@
 """A kernel's control flow. The body of `for index in loop(n)` is written once, and runs `n` times."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -65,6 +65,16 @@ def width_for(count: int, dtype: torch.dtype) -> int:
     """Several registers at once keep the processor busy, and a width that divides `count` keeps the code short."""
     lanes = machine.lanes(dtype)
     return next((width for width in (4 * lanes, 2 * lanes, lanes) if count % width == 0), 2 * lanes)
+
+
+@contextmanager
+def while_true() -> Iterator[Callable[[Value], None]]:
+    """Gives a function that leaves the loop unless its condition holds."""
+    lines = LISTING.get().lines
+    label = f"loop{len(lines)}"
+    lines += [f"br label %{label}", f"{label}:"]
+    yield lambda holds: lines.extend([f"br {holds}, label %on{label}, label %after{label}", f"on{label}:"])
+    lines += [f"br label %{label}", f"after{label}:"]
 
 
 @contextmanager

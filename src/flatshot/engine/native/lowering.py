@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from flatshot.core.episodes import tensors_in
 from flatshot.core.torch_internals import decomposition_of
 from flatshot.engine.native.arrays import Array, Lazy, constant
+from flatshot.engine.native.compiled import Compiled
 from flatshot.engine.native.operators import RULES
 from flatshot.engine.native.placement import needed
 from flatshot.engine.native.steps import STEPS, Buffer, Step, Steps, kernel, setting
@@ -60,6 +61,8 @@ def _run(module: fx.GraphModule, inputs: Sequence[Lazy], constants: dict[Buffer,
             constants[value.buffer] = tensor.contiguous()
         elif node.target is operator.getitem:
             value = args[0][args[1]]
+        elif isinstance(program := getattr(node.target, "__wrapped__", None), Compiled):
+            value = program.within_another(args, constants)
         else:
             value = _call(node, args, kwargs, constants, depth)
         is_worth_storing = isinstance(value, Lazy) and value.cost > (0 if len(node.users) > 1 else _LONGEST_FORMULA)

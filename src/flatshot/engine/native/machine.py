@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import threading
+from array import array
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -11,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from flatshot.core.torch_internals import openmp_team
 from flatshot.datasets.cache import cache_folder
 
-Entry = Callable[[bytes, int, int], None]
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+Entry = Callable[[int], None]
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ONE_AT_A_TIME = threading.Lock()
 
@@ -66,8 +68,24 @@ class Library:
             self._engine.finalize_object()
 
     def entry(self, name: str) -> Entry:
-        """Other threads go on while it runs."""
         return _ENTRY(self._engine.get_function_address(name))
+
+
+def threads() -> int:
+    return torch.get_num_threads() if openmp_team() else 1
+
+
+def run(entry: Entry, table: "array[int]", threads: int) -> None:
+    """On so many of PyTorch's own threads at once. Python's others go on meanwhile."""
+    if threads > 1:
+        openmp_team()(entry, table.buffer_info()[0], threads, 0)
+    else:
+        entry(table.buffer_info()[0])
+
+
+def addresses(entry: Any) -> list[int]:
+    """Those that `run` calls: `entry`, and what starts the threads."""
+    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (entry, openmp_team())]
 
 
 def machine_code(source: str, target: Processor) -> bytes:

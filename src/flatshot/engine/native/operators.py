@@ -280,6 +280,11 @@ def _product(like: Tensor, a: Lazy, b: Lazy) -> Lazy:
     return matrix_product(a, b)
 
 
+@_rule(aten.dot.default)
+def _dot(like: Tensor, a: Lazy, b: Lazy) -> Any:
+    return _sum(like, elementwise(operator.mul, like.dtype, a, b))
+
+
 @_rule(aten.addmm.default)
 def _affine(like: Tensor, bias: Lazy, a: Lazy, b: Lazy, **scales: Any) -> Lazy:
     _require(not scales)

@@ -46,17 +46,18 @@ def gather(buffers: Sequence[Buffer]) -> Buffer:
 
 
 def place(steps: Sequence[Step], given: Sequence[Buffer]) -> tuple[Places, int]:
-    """The buffers that are not `given` share one more tensor, which `FAULT` leads. Returns its size too.
+    """The buffers that are not `given` share one more tensor. Returns its size too.
 
     Each takes the lowest room that is free for as long as it is used.
     """
     numbers = {buffer: number for number, buffer in enumerate(given)}
     last_step = {buffer: step for step in steps for buffer in step.buffers}
     places = {each: (numbers[each.whole], each.offset) for each in last_step if each.whole in numbers}
-    offsets, alive = {FAULT: 0}, [FAULT]
+    offsets: dict[Buffer, int] = {}
+    alive: list[Buffer] = []
     for step in steps:
         for buffer in step.buffers:
-            if buffer not in places and buffer not in offsets:
+            if buffer not in places and buffer not in offsets and buffer is not FAULT:
                 offset = 0
                 for other in sorted(alive, key=offsets.__getitem__):
                     if offset + buffer.nbytes <= offsets[other]:
@@ -64,8 +65,8 @@ def place(steps: Sequence[Step], given: Sequence[Buffer]) -> tuple[Places, int]:
                     offset = max(offset, offsets[other] + _aligned(other))
                 offsets[buffer] = offset
                 alive.append(buffer)
-        alive = [buffer for buffer in alive if buffer is FAULT or last_step[buffer] is not step]
-    size = max(offset + _aligned(buffer) for buffer, offset in offsets.items())
+        alive = [buffer for buffer in alive if last_step[buffer] is not step]
+    size = max((offset + _aligned(buffer) for buffer, offset in offsets.items()), default=0)
     return places | {buffer: (len(given), offset) for buffer, offset in offsets.items()}, size
 
 

@@ -16,6 +16,8 @@ from flatshot.engine.native.values import Index, Ramp, Value, across_lanes, as_v
 _BYTES_LEFT_UNPACKED = 2**17
 # With fewer rows than this, to transpose the second factor costs more than to sum across lanes.
 _ROWS_WORTH_REARRANGING = 20
+# Each panel of columns reads the whole first factor, which is slow if that is large and transposed.
+_COLUMNS_WORTH_REARRANGING = 128
 # So many multiply-adds are under way at once.
 _IN_FLIGHT = 8
 
@@ -35,6 +37,8 @@ def matrix_product(a: Lazy, b: Lazy) -> Lazy:
     by_dots = is_short and a.strides[-1] == b.strides[-2] == 1 and terms >= 2 * machine.lanes(a.dtype)
     if not by_dots and b.strides[-1] != 1 and not _is_large(b.shape[-2:], b.dtype):
         b = b.stored_in()
+    if a.strides[-1] != 1 and _is_large(a.shape[-2:], a.dtype) and columns >= _COLUMNS_WORTH_REARRANGING:
+        a = a.stored_in()
     with kernel():
         for index in loops(leading):
             (_dots if by_dots else multiply)(product[index], a[index], b[index])

@@ -43,7 +43,7 @@ class Buffer:
         if not _is_contiguous(offset):
             return from_lanes([self.load(offset.lanes(lane), dtype) for lane in range(offset.width)])
         stored, width = torch.int8 if dtype == torch.bool else dtype, width_of(offset)
-        name = emit(f"load {type_of(stored, width)}, ptr {self._address(offset, stored)}, align {stored.itemsize}")
+        name = emit(f"load {type_of(stored, width)}, ptr {self._pointer(offset, stored)}, align {stored.itemsize}")
         return Value(name, stored, width).to(dtype)
 
     def store(self, offset: Index, value: Value) -> None:
@@ -52,11 +52,17 @@ class Buffer:
                 self.store(offset.lanes(lane), value.lanes(lane))
             return
         value = value.to(torch.int8 if value.dtype == torch.bool else value.dtype).widened(width_of(offset))
-        address, kernel = self._address(offset, value.dtype), _kernel()
+        address, kernel = self._pointer(offset, value.dtype), _kernel()
         kernel.lines.append(f"store {value}, ptr {address}, align {value.dtype.itemsize}")
         kernel.written.add(self)
 
-    def _address(self, offset: Index, dtype: torch.dtype) -> str:
+    def address(self, *, to_write: bool = False) -> Value:
+        """For other code to read it at, or write."""
+        if to_write:
+            _kernel().written.add(self)
+        return Value(emit(f"ptrtoint ptr {self._pointer(0, torch.int8)} to i64"), torch.int64)
+
+    def _pointer(self, offset: Index, dtype: torch.dtype) -> str:
         buffers, first = _kernel().buffers, offset.first if isinstance(offset, Ramp) else offset
         number = buffers.setdefault(self.twin or self, len(buffers))
         return emit(f"getelementptr {type_of(dtype)}, ptr %buffer{number}, {as_value(first, torch.int64)}")

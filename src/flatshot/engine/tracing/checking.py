@@ -1,7 +1,7 @@
 """Checks a program against the one that it was made from, before it is trusted."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,20 +47,27 @@ def require_same_compiled(program: Program, graph: fx.GraphModule, arguments: Se
         check_up_to_rounding(graph, last)(results)
 
 
-def check_up_to_rounding(graph: fx.GraphModule, arguments: Sequence[Tensor]) -> Callable[[Sequence[Tensor]], None]:
+def check_up_to_rounding(
+    graph: fx.GraphModule, arguments: Sequence[Tensor], weights: Collection[int] = (0,)
+) -> Callable[[Sequence[Tensor]], None]:
     """A function that raises unless it is given the results of `graph`, which runs only for the first call.
 
-    Other kernels round differently, which can flip a pooling choice. Nudged weights show what that does.
+    Other kernels round differently, which can flip a pooling choice. Nudging the arguments that are numbered
+    in `weights` shows what that does.
     """
-    weights, *others = arguments
+
+    def nudged(share: float) -> Iterator[Tensor]:
+        for number, each in enumerate(arguments):
+            if number in weights:
+                noise = 2 * prng.uniform(torch.tensor(0, device=each.device), *each.shape).to(each) - 1
+            yield each * (1 + share * noise) if number in weights else each
 
     @functools.cache
     def allowances() -> list[tuple[Tensor, float, Tensor | float]]:
         values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
         dtypes = {each.dtype for each in values if each.is_floating_point()}
         nudge = tolerance(max(dtypes, key=lambda each: torch.finfo(each).eps))
-        noise = nudge * (2 * prng.uniform(torch.tensor(0, device=weights.device), *weights.shape).to(weights) - 1)
-        runs = zip(*(graph.forward(weights * (1 + sign * noise), *others) for sign in (0, 1, -1)), strict=True)
+        runs = zip(*(graph.forward(*nudged(sign * nudge)) for sign in (0, 1, -1)), strict=True)
         return [(theirs, nudge, sum((each - theirs).norm() for each in near)) for theirs, *near in runs]
 
     def require_right(results: Sequence[Tensor]) -> None:
