@@ -97,3 +97,16 @@ def test_only_work_that_repays_it_is_compiled(two_threads):
         with other.planning(10**6):
             assert not compiles("long", tasks=2, own=other)
     assert compiles("short", tasks=2, own=policy.Policy(True, "full"))
+
+
+def test_a_net_that_ends_in_a_global_mean_is_compiled(compiled_calls):
+    torch.manual_seed(0)
+    x, labels, gradients = torch.rand(2, 1, 4, 3, 6, 6).double(), torch.arange(4)[None] % 2, []
+    layers = torch.nn.Conv2d(3, 8, 3), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(8, 2)
+    for path in ("plain", "compiled"):
+        learner = fs.Learner(model := torch.nn.Sequential(*layers).double(), "maml", engine=fs.Engine(path))
+        learner.zero_grad()
+        learner.backward(fs.Episodes(x[0], labels, x[1], labels))
+        gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
+    assert compiled_calls
+    assert_close(*gradients)

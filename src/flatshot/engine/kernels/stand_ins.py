@@ -42,6 +42,7 @@ class StandIns(TorchFunctionMode):
         }
         if fused:
             self._table |= Blocks(statistics, folded).stand_ins() | {Tensor.view: _view}
+            self._table[F.adaptive_avg_pool2d] = _adaptive_avg_pool2d
         self._table[torch.batch_norm] = partial(_reordered, self._table[F.batch_norm])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,6 +111,13 @@ def _embedding_bag(
         bags = torch.where(ids == padding_idx % len(weight), count, bags)
     empty, places = rows.new_zeros(count + 1, rows.shape[1]), bags[:, None].expand_as(rows)
     return empty.scatter_reduce(0, places, rows, "amax" if mode == "max" else mode, include_self=False)[:count]
+
+
+def _adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
+    """PyTorch gives a channels-last map's global mean new strides in place, which cannot be compiled."""
+    if output_size in (1, (1, 1), [1, 1]):
+        return input.mean((-2, -1), keepdim=True)
+    return F.adaptive_avg_pool2d(input, output_size)
 
 
 def _view(x: Tensor, *shape: Any, **named: Any) -> Tensor:

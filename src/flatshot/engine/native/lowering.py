@@ -36,6 +36,9 @@ class Lowered(NamedTuple):
 
 def lower(module: fx.GraphModule) -> Lowered:
     """Raises `Unsupported` if not even PyTorch's operators could run on its buffers."""
+    for result in tensors_in([node.meta.get("val") for node in module.graph.nodes]):
+        if not all(isinstance(size, int) for size in result.shape):
+            raise Unsupported("a size that depends on values")
     inputs = [_room_for(node.meta["val"]) for node in module.graph.find_nodes(op="placeholder")]
     constants: dict[Buffer, Tensor] = {}
     with setting(STEPS, steps := Steps()):
