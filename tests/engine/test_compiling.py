@@ -110,3 +110,9 @@ def test_a_net_that_ends_in_a_global_mean_is_compiled(compiled_calls):
         gradients.append(torch.cat([parameter.grad.flatten() for parameter in model.parameters()]))
     assert compiled_calls
     assert_close(*gradients)
+
+
+def test_a_large_room_gives_the_same_bits(monkeypatch):
+    expected = meta_gradient(fs.Engine("compiled"))
+    monkeypatch.setattr("flatshot.engine.native.compiled._MOST_BYTES_REUSED", 0)
+    assert torch.equal(meta_gradient(fs.Engine("compiled")), expected)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +17,8 @@ from flatshot.engine.native.values import Unsupported
 # What a call of PyTorch costs: as much as so many batched operators, or the work on so much memory.
 _OPERATORS_A_CALL, _BYTES_A_CALL = 3, 2**17
 _BYTES_WORTH_A_THREAD = 2**18
+# glibc takes a larger block from the system anew each time.
+_MOST_BYTES_REUSED, _CACHE_LINE = 2**25, 64
 
 
 class Argument(NamedTuple):
@@ -62,7 +65,7 @@ class Compiled:
         tensors = [_readable(arguments[each.number], each, leading) for each in self._arguments]
         tensors += [(result, result.nbytes // tasks) for result in results]
         tensors += [(constant, 0) for constant in self._constants]
-        tensors.append((torch.empty(threads * self._room_bytes, dtype=torch.int8, device="cpu"), self._room_bytes))
+        tensors.append((_room(threads * self._room_bytes), self._room_bytes))
         fault = array.array("q", [0])
         rows = [(tensor.data_ptr(), step) for tensor, step in tensors]
         for first, end in ((task, task + 1) for task in range(tasks)) if self.calls_of_pytorch else [(0, tasks)]:
@@ -107,6 +110,14 @@ class Compiled:
         tensor, step = tensors[number]
         row = 0 if number == len(tensors) - 1 else task  # The room has a row for each thread.
         return tensor, int(tensor.storage_offset()) * tensor.itemsize + row * step + offset
+
+
+def _room(size: int) -> Tensor:
+    """NumPy asks for huge pages, and fresh memory in small ones takes a fifth of a large step to fault in."""
+    if size <= _MOST_BYTES_REUSED:
+        return torch.empty(size, dtype=torch.int8, device="cpu")
+    memory = np.empty(size + _CACHE_LINE, np.int8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :][:size])
 
 
 def _readable(tensor: Tensor, argument: Argument, leading: torch.Size) -> tuple[Tensor, int]:
