@@ -104,7 +104,7 @@ class Engine:
 
     def circumstances(self, episodes: Episodes) -> Hashable:
         """An `Assignment` serves for as long as its network and these stay the same."""
-        return self, self.precision, torch.get_default_dtype(), signature(episodes.parts)
+        return weakref.ref(self), self.precision, torch.get_default_dtype(), signature(episodes.parts)
 
     def runner_for(self, key: Key, *, compiles: bool, autotunes: bool) -> Runner:
         way = key, compiles, self.autotuning.chooser if autotunes else None
@@ -122,7 +122,8 @@ class Assignment:
     def __init__(
         self, engine: Engine, network: Network, partition: Partition, episodes: Episodes, *, trial: Trial, trains: bool
     ) -> None:
-        self._engine, self._partition, self._trial, self._trains = engine, partition, trial, trains
+        self._engine: Engine = weakref.proxy(engine)  # A learner keeps this after it is given another engine.
+        self._partition, self._trial, self._trains = partition, trial, trains
         self._shapes = {name: shape for each in partition for name, shape in zip(each.names, each.shapes, strict=True)}
         settings, autocast = network.stock_settings(), torch.bfloat16 if engine.precision == "bf16" else None
         self._constants = {name: tensor for name, tensor in network.tensors.items() if name not in self._shapes}
