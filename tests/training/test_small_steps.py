@@ -57,22 +57,40 @@ def calls(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("method", "settings", "cruises"),
+    ("method", "settings"),
     [
-        ("dgs-maml", {}, True),
-        ("maml", {"outer": "asam", "clip": 0.5}, True),
-        ("maml++", {"multi_step": 5}, True),
-        ("cml-noise", {}, True),
-        ("proto-maml", {}, True),
-        ("reptile", {}, False),
+        ("dgs-maml", {}),
+        ("maml", {"outer": "asam", "clip": 0.5}),
+        ("maml++", {"multi_step": 5}),
+        ("cml-noise", {}),
+        ("proto-maml", {}),
+        ("reptile", {}),
     ],
 )
-def test_replayed_steps_give_the_bits_of_ordinary_ones(method, settings, cruises, calls, monkeypatch):
+def test_replayed_steps_give_the_bits_of_ordinary_ones(method, settings, calls, monkeypatch):
     def trained():
         return everything_of(learner_for(method, **settings).fit(CLASSES, 12, validate_every=6, average=3))
 
     quick = trained()
-    assert "Replay" in calls and ("Cruise" in calls) == cruises
+    assert {*calls} == {"Replay", "Cruise"}
+    monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", 100)
+    assert_same_bits(quick, trained())
+
+
+@pytest.mark.parametrize("when", ["report", "optimiser's hook"])
+def test_what_the_users_python_changes_during_fit_is_followed(when, calls, monkeypatch):
+    def trained():
+        def change(*_):
+            if learner.steps_taken == 6:
+                learner.model[1].negative_slope, learner.optimizer.param_groups[0]["eps"] = 0.5, 0.1
+
+        learner = learner_for()
+        if when != "report":
+            learner.optimizer.register_step_post_hook(change)
+        return everything_of(learner.fit(CLASSES, 8, report=change if when == "report" else None))
+
+    quick = trained()
+    assert "Replay" in calls
     monkeypatch.setattr(replay, "CALLS_BEFORE_RECORDING", 100)
     assert_same_bits(quick, trained())
 

@@ -65,7 +65,7 @@ def adams_kernel(optimizer: Any) -> Callable[[float], None] | None:
 
     `None` unless it is a fused Adam of one group on a CPU, which nothing observes and which has taken a step.
     """
-    if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1 or _is_observed(optimizer):
+    if type(optimizer) is not torch.optim.Adam or len(optimizer.param_groups) > 1 or not is_pytorchs_alone(optimizer):
         return None
     lr, (beta1, beta2), eps, decay, maximize, is_fused, *variants = _OF_ADAMS_GROUP(group := optimizer.param_groups[0])
     if not is_fused or any(variants) or type(beta1) is not float or type(beta2) is not float:
@@ -90,11 +90,12 @@ def adams_kernel(optimizer: Any) -> Callable[[float], None] | None:
     return step
 
 
-def _is_observed(optimizer: Any) -> bool:
-    """By a hook, a scheduler or a gradient scaler."""
+def is_pytorchs_alone(optimizer: Any) -> bool:
+    """Whether no subclass, hook, scheduler or gradient scaler has a part in its `step`."""
+    if not type(optimizer).__module__.startswith("torch.optim.") or "step" in vars(optimizer):
+        return False
     hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    is_hooked = any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks))
-    return is_hooked or "step" in vars(optimizer) or "found_inf" in vars(optimizer)
+    return not any((*hooks, _global_optimizer_pre_hooks, _global_optimizer_post_hooks, "found_inf" in vars(optimizer)))
 
 
 def schema_of(operator: Operator) -> Any:

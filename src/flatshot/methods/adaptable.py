@@ -21,7 +21,7 @@ from flatshot.methods.inspection import first_episodes
 from flatshot.methods.meta_model import MetaModel
 from flatshot.methods.method import Method
 
-_STEPS_KEYED_AT_ONCE = 32
+_STEPS_KEYED_AT_ONCE = 64
 
 
 class Owner(Protocol):
@@ -153,6 +153,6 @@ def task_keys(seed: int, step: int, tasks: int) -> Tensor:
 def _keys_of_run(seed: int, run: int, tasks: int) -> Sequence[Tensor]:
     """For each of a run of steps. To derive those of one step would take as long."""
     steps = range(run * _STEPS_KEYED_AT_ONCE, (run + 1) * _STEPS_KEYED_AT_ONCE)
-    with torch.inference_mode(False), torch.device("cpu"):
-        roots = torch.tensor([[prng.root(seed, "dropout", step)] for step in steps])
-        return prng.derive(roots, torch.arange(tasks)).unbind()
+    with torch.inference_mode(False):
+        roots = torch.tensor([prng.root(seed, "dropout", step) for step in steps], device="cpu")
+        return prng.derive(roots[:, None], torch.arange(tasks, device="cpu")).unbind()

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
 from flatshot.core.episodes import Episodes
-from flatshot.core.torch_internals import adams_kernel, flatten_all, unflatten_as
+from flatshot.core.torch_internals import adams_kernel, flatten_all, is_pytorchs_alone, unflatten_as
 from flatshot.engine import state
 from flatshot.methods.adaptable import task_keys
+from flatshot.training.optimizers import take_step
 from flatshot.training.stepping import Step
 
 
@@ -23,19 +25,20 @@ class Cruise(Step):
 
     @classmethod
     def after(cls, step: Step, episodes: Episodes) -> "Cruise | None":
-        """From a step just taken, on to `episodes`. `None` if a step does more than replay and run Adam."""
+        """From a step just taken, on to `episodes`. `None` if a step does more than replay and optimise."""
         learner, workload = step.learner, step.workload
         if workload.replay is None or learner.steps_taken <= learner.method.multi_step:
             return None
-        network, parameters = workload.network, step.parameters
-        keeps_state = step.outer.state_changes or state.live_norms(network) or state.bounded_embeddings(network)
-        if keeps_state or not episodes.suits(parameters[0]) or not all(map(Tensor.is_contiguous, parameters)):
+        network, parameters, optimizer = workload.network, step.parameters, learner.optimizer
+        if state.live_norms(network) or state.bounded_embeddings(network) or not is_pytorchs_alone(optimizer):
+            return None
+        if not (episodes.suits(parameters[0]) and all(map(Tensor.is_contiguous, parameters))):
             return None
         gradient = step.outer.direction.clone()
         for parameter, piece in zip(parameters, unflatten_as(gradient, parameters), strict=True):
             parameter.grad = piece
-        kernel = adams_kernel(learner.optimizer)
-        return kernel and cls(learner, step.problem, step.outer, workload, parameters, gradient, kernel)
+        step_optimizer = adams_kernel(optimizer) or partial(take_step, optimizer)
+        return cls(learner, step.problem, step.outer, workload, parameters, gradient, step_optimizer)
 
     def go_on(self, episodes: Episodes) -> bool:
         """Become the step on `episodes`, which have the shapes of the last, unless they have other classes."""
@@ -49,5 +52,5 @@ class Cruise(Step):
         if not math.isfinite(self.outer.total):
             super().take(factor, checks=True)  # It raises.
         self._gradient.copy_(self.outer.direction)
+        self._count(self.outer.state_changes)
         self._step_optimizer(factor)
-        self.learner.steps_taken += 1

@@ -10,7 +10,7 @@ from torch import Tensor
 from flatshot.core.episodes import Episodes, Examples, map_tensors
 from flatshot.core.errors import DivergedError
 from flatshot.core.torch_internals import copy_all, unflatten_as
-from flatshot.engine import Layout, Network, Workload, state
+from flatshot.engine import Network, Workload, state
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.engine.snapshot import Snapshot
 from flatshot.methods import Prototypes, Support
@@ -94,11 +94,15 @@ class Step:
                 parameter.grad += piece
             else:  # Fused optimisers need a gradient that is laid out as its parameter.
                 parameter.grad = piece if parameter.is_contiguous() else torch.empty_like(parameter).copy_(piece)
-        for role, change in state_changes.items():
-            own = learner.meta_model.tensors_of(role).state
-            for name, piece in Layout.of(own, own).unflatten(change).items():
-                own[name] += piece
-        learner.steps_taken += 1
+        self._count(state_changes)
+
+    def _count(self, changes: dict[str, Tensor]) -> None:
+        """Move the parts' states and the learner on by a step."""
+        for role, change in changes.items():
+            own = list(self.learner.meta_model.tensors_of(role).state.values())
+            for tensor, piece in zip(own, unflatten_as(change, own), strict=True):
+                tensor.add_(piece)
+        self.learner.steps_taken += 1
 
     @property
     def _network(self) -> Network:
