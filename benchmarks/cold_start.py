@@ -1,14 +1,16 @@
 """Times a saved predictor from a new process to its first answer, beside one that only imports what it needs.
 
-python benchmarks/cold_start.py [--backbone NAME] [KIND ...]
+python benchmarks/cold_start.py [--cpu-time] [--backbone NAME] [KIND ...]
 """
 
 import argparse
 import compileall
-import resource
+import os
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from contextlib import chdir
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from PIL import Image
 
 import flatshot as fs
 
-RUNS = 3
+RUNS = 2
 CLASSES = [f"class{number}" for number in range(15) for _ in range(2)]
 RANDOM = np.random.default_rng(0)
 
@@ -65,14 +67,17 @@ KINDS = {
 }
 
 
-def seconds(arguments: list[str]) -> float:
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+def cpu_time_of_children() -> float:
+    return sum(os.times()[2:4])
+
+
+def seconds(arguments: list[str], clock: Callable[[], float]) -> float:
+    start = clock()
     subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+    return clock() - start
 
 
-def measure(kind: str, backbone: str) -> str:
+def measure(kind: str, backbone: str, clock: Callable[[], float]) -> str:
     make, given, imports = KINDS[kind]
     make(backbone).save(saved := f"{kind}-predictor")
     commands = [
@@ -80,7 +85,7 @@ def measure(kind: str, backbone: str) -> str:
         ["-c", f"import flatshot; flatshot.load_predictor({saved!r}).predict({given!r})"],
         *([["-m", "flatshot", "predict", saved, given]] if isinstance(given, str) else []),
     ]
-    floor, *others = map(min, zip(*([seconds(each) for each in commands] for _ in range(RUNS)), strict=True))
+    floor, *others = map(min, zip(*([seconds(each, clock) for each in commands] for _ in range(RUNS)), strict=True))
     cells = [f"{each:.2f} ({each - floor:+.2f}, {each / floor:.1f}×)" for each in others]
     return f"| {kind} | {floor:.2f} | {' | '.join([*cells, ''][:2])} |"
 
@@ -89,9 +94,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", default=list(KINDS), help=f"of {', '.join(KINDS)}")
     parser.add_argument("--backbone", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()
+    clock = cpu_time_of_children if options.cpu_time else time.perf_counter
     compileall.compile_dir(Path(fs.__file__).parent, quiet=1)  # As pip does.
-    print("| Inputs | Imports alone, CPU s | In Python | `flatshot predict` |\n|---|--:|--:|--:|")
+    print("| Inputs | Imports alone, s | In Python | `flatshot predict` |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         for kind in options.kinds:
-            print(measure(kind, options.backbone), flush=True)
+            print(measure(kind, options.backbone, clock), flush=True)

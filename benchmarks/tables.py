@@ -1,6 +1,6 @@
 """Times `fs.datasets.load` on large tables, beside pandas reading the same file. Both are the least of three runs.
 
-python benchmarks/tables.py [--rows 1000000] [TABLE ...]
+python benchmarks/tables.py [--cpu-time] [--rows 1000000] [TABLE ...]
 """
 
 import argparse
@@ -59,13 +59,12 @@ TABLES = {
 }
 
 
-def seconds(work: Callable[[], object]) -> float:
-    start = time.process_time()
-    work()
-    return time.process_time() - start
+def measure(name: str, rows: int, folder: Path, clock: Callable[[], float]) -> str:
+    def seconds(work: Callable[[], object]) -> float:
+        start = clock()
+        work()
+        return clock() - start
 
-
-def measure(name: str, rows: int, folder: Path) -> str:
     make, suffix, dialect, roles = TABLES[name]
     frame, path = make(rows), folder / f"{name}{suffix}"
     write, read = (frame.to_parquet, pd.read_parquet) if suffix == ".parquet" else (frame.to_csv, pd.read_csv)
@@ -79,8 +78,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(TABLES), help=f"of {', '.join(TABLES)}")
     parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     options = parser.parse_args()
-    print("| Table | Size | pandas, CPU s | flatshot, CPU s | Ratio |\n|---|--:|--:|--:|--:|")
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    print("| Table | Size | pandas, s | flatshot, s | Ratio |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         for name in options.tables:
-            print(measure(name, options.rows, Path(folder)), flush=True)
+            print(measure(name, options.rows, Path(folder), clock), flush=True)

@@ -4,7 +4,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from numbers import Integral
 from typing import Any, Protocol, Self
 
@@ -55,7 +55,9 @@ class Origin:
 
     def to_json(self) -> dict[str, Any]:
         """As a run keeps it."""
-        saved = asdict(self) | {"inputs": self.inputs}
+        # `asdict` takes a second to copy the marks of 100,000 groups.
+        marks = {name: list(keys) for name, keys in self.marks.items()}
+        saved = asdict(replace(self, marks={})) | {"marks": marks, "inputs": self.inputs}
         del saved["spec"]
         return saved
 
