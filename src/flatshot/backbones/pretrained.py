@@ -1,6 +1,7 @@
 """A Hugging Face encoder of images or text, cut in two: a frozen part, and last blocks that may adapt."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -63,10 +64,11 @@ class Backbone(nn.Module):
         super().__init__()
         require_count("backbone_blocks", blocks, minimum=0)
         require_count("backbone_size", _USUAL_SIDE if side is None else side)
-        with loading(name), torch.random.fork_rng(devices=[]):
+        with loading(name), torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as beside:
             self.files = files = find(name, revision)
-            self.name, self.blocks, self._digest = files.name, blocks, files.digest
+            self.name, self.blocks = files.name, blocks
             first_module = next(iter(files.module_folders), "")
+            digest = beside.submit(lambda: files.digest)  # It reads every weight, and leaves Python free meanwhile.
             self.encoder: Encoder
             if files.module_folders and pooling in (None, "sentence-transformers"):
                 self.encoder = SentenceEncoder(files.folder, first_module, kind)
@@ -84,7 +86,7 @@ class Backbone(nn.Module):
             self.requires_grad_(False).eval()
             if isinstance(self.encoder, TransformersEncoder):
                 self.encoder.pooling = pooling or self.encoder.own_pooling(*self.prepare(*self.probes(1)))
-            whole = self._checked_vectors()
+            whole, self._digest = self._checked_vectors(), digest.result()
         self.width = whole.shape[1]
         if blocks:
             self._require_cut(whole)
