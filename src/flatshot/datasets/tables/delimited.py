@@ -26,7 +26,7 @@ def split_columns(data: bytes, start: int, delimiter: str, count: int) -> list[A
     try:
         table = arrow_csv.read_csv(
             arrow.py_buffer(body),
-            arrow_csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES),
+            arrow_csv.ReadOptions(column_names=names, use_threads=len(body) > _BLOCK_BYTES, block_size=_BLOCK_BYTES),
             arrow_csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes, ignore_empty_lines=False),
             arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, arrow.large_string())),
         )
