@@ -102,6 +102,18 @@ def test_a_replay_is_exact_under_the_users_autocast(calls):
     assert_same_bits(everything_of(within), everything_of(learner_for("meta-curvature").fit(CLASSES, 6)))
 
 
+@pytest.mark.parametrize("path", ["tuned", "compiled"])
+def test_a_cruise_resumes_to_the_same_bits(path, calls, tmp_path):
+    def trained(steps, **plan):
+        learner = fs.Learner(fs.models.build(waves, 0), fs.method("maml", inner_steps=1), engine=fs.Engine(path))
+        return learner.fit(SOURCES["waves"], steps, meta_batch=3, schedule="constant", validate_every=7, **plan)
+
+    waves = fs.models.Blueprint("mlp", {"width": 5, "depth": 1})
+    trained(7, checkpoints=tmp_path)
+    assert_same_bits(everything_of(trained(14, checkpoints=tmp_path)), everything_of(trained(14)))
+    assert "Cruise" in calls
+
+
 def test_a_cruise_stops_at_a_step_that_is_not_finite(calls):
     tasks, learner = copy.copy(CLASSES), learner_for()
     used = [set(tasks.choose(tasks.keys(1, first=step))[1].flatten().tolist()) for step in range(8)]

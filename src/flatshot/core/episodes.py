@@ -106,7 +106,7 @@ class Episodes:
         pieces, is_vouched = [], self._is_vouched
         for run in runs:
             pieces.append(piece := object.__new__(Episodes))  # Its shapes need no second check.
-            vars(piece).update(vars(self), **dict(zip(own, run, strict=True)))
+            vars(piece).update(vars(self), _vouched_versions=None, **dict(zip(own, run, strict=True)))
         return [piece.vouched() for piece in pieces] if is_vouched else pieces
 
     def to(self, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> "Episodes":

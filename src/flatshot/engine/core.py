@@ -104,7 +104,7 @@ class Engine:
 
     def circumstances(self, episodes: Episodes) -> Hashable:
         """An `Assignment` serves for as long as its network and these stay the same."""
-        return weakref.ref(self), self.precision, torch.get_default_dtype(), signature(episodes.parts)
+        return weakref.ref(self), self.path, self.precision, torch.get_default_dtype(), signature(episodes.parts)
 
     def runner_for(self, key: Key, *, compiles: bool, autotunes: bool) -> Runner:
         way = key, compiles, self.autotuning.chooser if autotunes else None

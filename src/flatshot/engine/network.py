@@ -327,7 +327,9 @@ def _fill_padding(examples: Examples) -> Examples:
     mask = examples.mask
     if mask is None:
         return examples
-    rows = torch.where(mask, torch.arange(len(mask), device=mask.device), mask.int().argmax())
+    places = torch.arange(len(mask), device=mask.device)
+    first = torch.where(mask, places, len(mask) - 1).float().amin().long()  # Unlike `argmax`, this is compiled.
+    rows = torch.where(mask, places, first)
     return Examples(map_tensors(lambda x: x[rows], examples.x), examples.y[rows], mask)
 
 

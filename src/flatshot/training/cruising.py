@@ -52,5 +52,5 @@ class Cruise(Step):
         if not math.isfinite(self.outer.total):
             super().take(factor, checks=True)  # It raises.
         self._gradient.copy_(self.outer.direction)
-        self._count(self.outer.state_changes)
+        self._move_on(self.outer.state_changes)
         self._step_optimizer(factor)

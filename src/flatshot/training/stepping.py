@@ -94,9 +94,9 @@ class Step:
                 parameter.grad += piece
             else:  # Fused optimisers need a gradient that is laid out as its parameter.
                 parameter.grad = piece if parameter.is_contiguous() else torch.empty_like(parameter).copy_(piece)
-        self._count(state_changes)
+        self._move_on(state_changes)
 
-    def _count(self, changes: dict[str, Tensor]) -> None:
+    def _move_on(self, changes: dict[str, Tensor]) -> None:
         """Move the parts' states and the learner on by a step."""
         for role, change in changes.items():
             own = list(self.learner.meta_model.tensors_of(role).state.values())
