@@ -72,7 +72,8 @@ def labels(count, *shape):
 
 LAYERS = {
     "activations": lambda x: F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.elu(x) + F.leaky_relu(x),
-    "gates": lambda x: x.sigmoid() * x.tanh() + F.softplus(x) + F.relu6(4 * x) / 4 + x.clamp(-0.5, 0.5) + x.abs(),
+    "gates": lambda x: x.sigmoid() * x.tanh() + F.softplus(x) + F.relu6(4 * x) / 4 + x.clamp(-0.5, 0.5) + x.copysign(-x),
+    "sizes": lambda x: x.abs() + x.floor() + x.cosh() + x.var(0),
     "powers": lambda x: sum((1 + x * x) ** power for power in (-2, -1.5, -1, -0.5, 0.3, 0.5, 1)) + x**3 / 9 + x**4 / 99,
     "softmax": lambda x: x.softmax(-1) + x.log_softmax(0) + x.logsumexp((0, 2), keepdim=True),
     "layer norm": lambda x: F.layer_norm(x, x.shape[1:]) + F.normalize(x, dim=0) + x.std(-1, keepdim=True),

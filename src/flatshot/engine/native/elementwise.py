@@ -56,6 +56,7 @@ OF_FLOATS: Table = {
     aten.sqrt: POWERS[0.5],
     aten.rsqrt: _rsqrt,
     aten.abs: partial(instruction, "fabs"),
+    aten.copysign: partial(instruction, "copysign"),
     aten.floor: partial(instruction, "floor"),
     aten.exp: functions.exp,
     aten.tanh: functions.tanh,

@@ -18,9 +18,10 @@ _TANH_TERMS = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925, 21844 
 _NEAR_ZERO = 0.4
 
 
-def instruction(name: str, x: Value) -> Value:
+def instruction(name: str, *operands: Value) -> Value:
     """One that processors have for whole vectors, such as `sqrt`."""
-    return call(f"llvm.{name}.{f'v{x.width}' * (x.width > 1)}f{8 * x.dtype.itemsize}", x)
+    x, *others = alike(*operands)
+    return call(f"llvm.{name}.{f'v{x.width}' * (x.width > 1)}f{8 * x.dtype.itemsize}", x, *others)
 
 
 def from_library(name: str, *operands: Value) -> Value:
