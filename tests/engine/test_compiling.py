@@ -114,5 +114,5 @@ def test_a_net_that_ends_in_a_global_mean_is_compiled(compiled_calls):
 
 def test_a_large_room_gives_the_same_bits(monkeypatch):
     expected = meta_gradient(fs.Engine("compiled"))
-    monkeypatch.setattr("flatshot.engine.native.compiled._MOST_BYTES_REUSED", 0)
+    monkeypatch.setattr("flatshot.engine.native.compiled._MOST_BYTES_FROM_PYTORCH", 0)
     assert torch.equal(meta_gradient(fs.Engine("compiled")), expected)

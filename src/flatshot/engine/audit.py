@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, disable_saved_tensors_hooks
 
 from flatshot.core.devices import float64_device
 from flatshot.core.episodes import Examples, Nested, map_tensors, tensors_in
 from flatshot.core.errors import FlatshotError, UnsupportedModuleError
 from flatshot.engine.derivatives import differentiate
-from flatshot.engine.graph_nodes import nodes_behind
+from flatshot.engine.graph_nodes import nodes_behind, users_function
 from flatshot.engine.kernels.norms import Statistics
 from flatshot.engine.network import Probe, Task, TaskFunction, take
 from flatshot.engine.runtime.memory import MemoryMeter
@@ -111,7 +110,7 @@ class _Watch:
                 raise _Refusal(call.layer, "reads a parameter through a list or closure; read it from its module")
             if node.name() == "CheckpointFunctionBackward":
                 raise _Refusal(call.layer, CHECKPOINTING)
-            call.has_custom_backward |= isinstance(node, BackwardCFunction)
+            call.has_custom_backward |= users_function(node) is not None
 
 
 class _Refusal(Exception):
@@ -154,7 +153,7 @@ def _snapshot(tensor: Tensor) -> Tensor:
 
 
 def _check_second_derivatives(probe: Probe, watch: _Watch, loss: Tensor, inner_loss: TaskFunction | None) -> None:
-    """PyTorch's own operators are right or they raise. Hand-written backward passes are tested numerically."""
+    """PyTorch's operators and flatshot's are right or they raise. The user's backward passes are tested numerically."""
     suspects, failure = [call for call in watch.calls if call.has_custom_backward], None
     try:
         _differentiate_twice(loss, probe.weights)
@@ -198,7 +197,7 @@ def _layer_is_exact(probe: Probe, call: _Call) -> bool:
 
 def _inner_loss_is_exact(probe: Probe, inner_loss: TaskFunction) -> bool:
     loss, of_model = inner_loss(task := probe.task()), set(nodes_behind(tensors_in(task.support_outputs)))
-    is_hand_written = any(isinstance(node, BackwardCFunction) for node in nodes_behind([loss], of_model))
+    is_hand_written = any(map(users_function, nodes_behind([loss], of_model)))
     _differentiate_twice(loss, probe.weights)
 
     def run(tensors: dict[str, Tensor], data: Nested, key: Tensor) -> Tensor:

@@ -159,7 +159,7 @@ class Assignment:
         self._compiles = self._always_compiles or policy.compiles(work, tasks, task_bytes, device, trains=trains)
         if policy.begins_to_pay(work, tasks * activations, device, trains=trains) or self._compiles != compiled_so_far:
             runner, survey = self._begin(episodes, keys, autotunes=policy.applies_to(work))
-        chunk = engine.chunk or _chunk_size(task_bytes, tasks, device)
+        chunk = engine.chunk or _chunk_size(task_bytes, tasks, device, is_compiled=self._compiles)
         is_small = keys.is_cpu and share is None and chunk >= tasks and tasks * task_bytes < _MOST_BYTES_REPLAYED
         constants = {name: tensor.detach() for name, tensor in self._constants.items()}
         inputs = Inputs(episodes.support, episodes.query, keys, constants, episodes.context, members)
@@ -192,11 +192,13 @@ def _audited(key: Key, survey: Survey, trial: Trial) -> float:
     return passed[question]
 
 
-def _chunk_size(task_bytes: float, tasks: int, device: torch.device) -> int:
+def _chunk_size(task_bytes: float, tasks: int, device: torch.device, *, is_compiled: bool) -> int:
     """From shapes alone, never from timing or free memory, so that a run can be repeated."""
     budget, threads = float(_CPU_CHUNK_BYTES), 1
     if device.type == "cuda":
         budget = torch.cuda.get_device_properties(device).total_memory * _GPU_MEMORY_SHARE
+    elif is_compiled:  # It takes one task at a time anyway, and shares a small step among threads by itself.
+        budget, threads = _MOST_BYTES_REPLAYED, 1 if tasks * task_bytes < _MOST_BYTES_REPLAYED else torch.get_num_threads()
     else:
         threads = max(1, min(torch.get_num_threads(), int(tasks * task_bytes / _BYTES_WORTH_A_THREAD)))
     rounds = math.ceil(tasks / max(1, int(budget / task_bytes)) / threads)

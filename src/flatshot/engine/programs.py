@@ -15,6 +15,7 @@ from flatshot.engine.autotuning.substitution import with_fastest_forms
 from flatshot.engine.kernels import first_block
 from flatshot.engine.native import program as native
 from flatshot.engine.native.compiled import Compiled
+from flatshot.engine.runtime.memory import return_freed_memory
 from flatshot.engine.tracing import checking, fx, inductor
 from flatshot.engine.tracing.fx import Program, looped, select
 from flatshot.engine.tracing.rewriting import lower
@@ -87,6 +88,7 @@ class Programs:
                     program = compile(graph, call.per_task)
                     checking.require_same_compiled(program, graph, call.arguments, call.per_task)
                     self._machine_code[key] = program
+                return_freed_memory()  # The check has run the trace, which takes several times as much.
         found: _MachineCode | None = self._machine_code[key]
         return found if found and found.is_worth_it_for(len(call.arguments[0])) else None
 

@@ -43,6 +43,7 @@ class Blocks:
 
     def stand_ins(self) -> dict[Any, Callable[..., Any]]:
         return {
+            torch.conv1d: self._conv1d,
             torch.conv2d: self._conv2d,
             F.batch_norm: self._batch_norm,
             F.leaky_relu: self._leaky_relu,
@@ -53,6 +54,23 @@ class Blocks:
             **dict.fromkeys((F.max_pool2d, torch.max_pool2d), self._max_pool2d),
             **{function: partial(self._forgetting, function) for function in _UNCOUNTED},
         }
+
+    def _conv1d(
+        self,
+        input: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """As an image of one row, for which there are kernels."""
+        if input.ndim != 3 or weight.ndim != 3:
+            return torch.conv1d(input, weight, bias, stride, padding, dilation, groups)
+        sides = padding if isinstance(padding, str) else (0, _pair(padding)[0])
+        stride, dilation = ((1, _pair(sizes)[0]) for sizes in (stride, dilation))
+        return self._conv2d(input.unsqueeze(2), weight.unsqueeze(2), bias, stride, sides, dilation, groups).squeeze(2)
 
     def _conv2d(
         self,

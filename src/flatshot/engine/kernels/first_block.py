@@ -4,6 +4,8 @@ Images need no gradient, so with the pooling's choices fixed the block is linear
 transpose are each other's derivative, to any order. A choice numbers a corner of the 2×2 pool, row by row.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import Tensor
 from flatshot.engine.kernels.convolution import OUTPUT, WEIGHT, Geometry, channels_last, derivative
 
 Sizes = Sequence[int]
+_PIXELS_AT_ONCE = 2**14
 
 
 def patch_products(x: Tensor, centres: Tensor, window: Sizes, padding: Sizes, groups: int) -> tuple[Tensor, Tensor]:
@@ -29,7 +32,8 @@ def convolve_and_pool(x: Tensor, w: Tensor, padding: Sizes, groups: int) -> tupl
     """The pooled map, and the choices."""
     full = _convolve(x, w, padding, groups)
     pooled, places = F.max_pool2d(full, 2, return_indices=True)
-    return pooled, (places // full.shape[3] % 2 * 2 + places % full.shape[3] % 2).to(torch.int8)
+    rows, columns = (torch.arange(size, device=x.device) % 2 for size in full.shape[2:])
+    return pooled, (2 * rows[:, None] + columns).to(torch.int8).flatten()[places]
 
 
 def convolve_chosen(x: Tensor, w: Tensor, choices: Tensor, padding: Sizes, groups: int) -> Tensor:
@@ -74,9 +78,28 @@ def geometry_of(x: Tensor, weight_shape: Sizes, padding: Sizes, groups: int) -> 
     return Geometry(tuple(x.shape), tuple(weight_shape), [1, 1], list(padding), [1, 1], groups)
 
 
+def _in_slices(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """On a CPU, a few examples at a time: the full-size maps of all would be the peak of a step's memory."""
+    by_example = [name in ("x", "y", "choices") for name in inspect.signature(plain).parameters]
+
+    @functools.wraps(plain)
+    def sliced(x: Tensor, *others: Any) -> Any:
+        at_once = max(1, _PIXELS_AT_ONCE // x[0, 0].numel()) if x.is_cpu else len(x)
+        if at_once >= len(x):
+            return plain(x, *others)
+        given = list(zip((x, *others), by_example, strict=True))
+        starts = range(0, len(x), at_once)
+        parts = [plain(*(each[start : start + at_once] if own else each for each, own in given)) for start in starts]
+        if plain is correlate_chosen:
+            return functools.reduce(torch.add, parts)
+        return torch.cat(parts) if isinstance(parts[0], Tensor) else tuple(map(torch.cat, zip(*parts, strict=True)))
+
+    return sliced
+
+
 def _as_operator(plain: Callable[..., Any]) -> Any:
     """A trace keeps it whole."""
-    torch.library.custom_op(f"flatshot::{plain.__name__}", plain, mutates_args=()).register_fake(plain)
+    torch.library.custom_op(f"flatshot::{plain.__name__}", _in_slices(plain), mutates_args=()).register_fake(plain)
     return getattr(torch.ops.flatshot, plain.__name__).default
 
 

@@ -122,6 +122,6 @@ def _adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
 
 def _view(x: Tensor, *shape: Any, **named: Any) -> Tensor:
     """Channels-last maps cannot always be viewed as the user's code expects."""
-    if x.ndim == 4 and shape and not isinstance(shape[0], torch.dtype):
+    if x.ndim in (3, 4) and shape and not isinstance(shape[0], torch.dtype):
         return x.reshape(*shape)
     return x.view(*shape, **named)

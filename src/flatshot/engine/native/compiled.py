@@ -1,10 +1,12 @@
 """Machine code for a graph of one task, which runs it on many."""
 
 import array
+import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,8 +19,7 @@ from flatshot.engine.native.values import Unsupported
 # What a call of PyTorch costs: as much as so many batched operators, or the work on so much memory.
 _OPERATORS_A_CALL, _BYTES_A_CALL = 3, 2**17
 _BYTES_WORTH_A_THREAD = 2**18
-# glibc takes a larger block from the system anew each time.
-_MOST_BYTES_REUSED, _CACHE_LINE = 2**25, 64
+_MOST_BYTES_FROM_PYTORCH = 2**20
 
 
 class Argument(NamedTuple):
@@ -61,11 +62,11 @@ class Compiled:
         leading = arguments[0].shape[: self._has_tasks]
         tasks = leading.numel()
         threads = self._threads_for(tasks)
-        results = [torch.empty(leading + each.shape, dtype=each.dtype, device="cpu") for each in self._results]
+        results = [_empty(leading + each.shape, each.dtype) for each in self._results]
         tensors = [_readable(arguments[each.number], each, leading) for each in self._arguments]
         tensors += [(result, result.nbytes // tasks) for result in results]
         tensors += [(constant, 0) for constant in self._constants]
-        tensors.append((_room(threads * self._room_bytes), self._room_bytes))
+        tensors.append((_empty((threads * self._room_bytes,), torch.int8), self._room_bytes))
         fault = array.array("q", [0])
         rows = [(tensor.data_ptr(), step) for tensor, step in tensors]
         for first, end in ((task, task + 1) for task in range(tasks)) if self.calls_of_pytorch else [(0, tasks)]:
@@ -112,12 +113,12 @@ class Compiled:
         return tensor, int(tensor.storage_offset()) * tensor.itemsize + row * step + offset
 
 
-def _room(size: int) -> Tensor:
-    """NumPy asks for huge pages, and fresh memory in small ones takes a fifth of a large step to fault in."""
-    if size <= _MOST_BYTES_REUSED:
-        return torch.empty(size, dtype=torch.int8, device="cpu")
-    memory = np.empty(size + _CACHE_LINE, np.int8)
-    return torch.from_numpy(memory[-memory.ctypes.data % _CACHE_LINE :][:size])
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """NumPy asks for huge pages, which are quick to fault in. glibc also reuses its blocks better than aligned ones."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) <= _MOST_BYTES_FROM_PYTORCH:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    memory = np.empty(nbytes + placement.ALIGNMENT, np.int8)
+    return torch.from_numpy(memory[-memory.ctypes.data % placement.ALIGNMENT :][:nbytes]).view(dtype).view(shape)
 
 
 def _readable(tensor: Tensor, argument: Argument, leading: torch.Size) -> tuple[Tensor, int]:

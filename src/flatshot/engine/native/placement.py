@@ -7,7 +7,7 @@ from flatshot.engine.native.steps import FAULT, Buffer, Step
 Places = dict[Buffer, tuple[int, int]]
 """Each buffer's tensor, by its number in a call, and its offset there in bytes."""
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 
 def needed(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
@@ -71,4 +71,4 @@ def place(steps: Sequence[Step], given: Sequence[Buffer]) -> tuple[Places, int]:
 
 
 def _aligned(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT

@@ -1,5 +1,6 @@
-"""Measures the memory of tensors in the same way on every device."""
+"""Measures the memory of tensors in the same way on every device, and returns what the host has freed."""
 
+import ctypes
 import weakref
 from typing import Any
 
@@ -7,6 +8,12 @@ import torch
 
 from flatshot.core.episodes import tensors_in
 from flatshot.core.torch_internals import OperatorMode
+
+
+def return_freed_memory() -> None:
+    """glibc would keep it for the thread that freed it, and the others would take more."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class MemoryMeter(OperatorMode):
