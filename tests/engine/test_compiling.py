@@ -29,12 +29,12 @@ def compiled_calls(monkeypatch):
 
 def test_activations_beyond_the_budget_are_computed_again_to_the_same_bits(compiled_calls, monkeypatch):
     monkeypatch.setattr("flatshot.engine.core._MOST_BYTES_REPLAYED", 0)
-    meta_gradient(fs.Engine("compiled"))
+    meta_gradient(fs.Engine("compiled", chunk=3))
     counts, gradients = [], []
     for budget in (2**30, 0):
         monkeypatch.setattr(batch, "_MOST_BYTES_KEPT", budget)
         compiled_calls.clear()
-        gradients.append(meta_gradient(fs.Engine("compiled")))
+        gradients.append(meta_gradient(fs.Engine("compiled", chunk=3)))
         counts.append(len(compiled_calls))
     support_gradients = 2 * 2 * 3
     assert torch.equal(*gradients) and counts == [2 * support_gradients + 2, 3 * support_gradients + 2]

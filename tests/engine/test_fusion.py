@@ -281,3 +281,24 @@ def test_a_handwritten_conv4_does_the_work_of_the_stock_one(folded, monkeypatch)
     assert (first_block.OPERATORS[first_block.convolve_and_pool] in {target for target, _ in stock}) == folded
     pools = sum(count for (target, _), count in stock.items() if target is aten.max_pool2d_with_indices.default)
     assert pools == 3 * (4 - folded)  # For the gradient, its derivative and the queries.
+
+
+class Signals(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Conv1d(2, 6, 5, stride=2, padding=3), nn.BatchNorm1d(6)
+        self.second, self.head = nn.Conv1d(6, 4, 3, padding="same", dilation=2, groups=2), nn.Linear(4 + 24, WAYS)
+
+    def forward(self, x):
+        x = self.second(F.max_pool1d(self.norm(self.first(x)).relu(), 2))
+        return self.head(torch.cat([F.adaptive_avg_pool1d(x, 1)[..., 0], x.view(len(x), -1)], 1))
+
+
+@pytest.mark.parametrize("path", ["tuned", "compiled"])
+def test_a_one_dimensional_convolution_takes_the_fast_kernels(path, caplog):
+    model = Signals().double()
+    episodes = episodes_of(lambda *leading: torch.randn(*leading, 2, 23, dtype=torch.float64))
+    with caplog.at_level(logging.DEBUG, "flatshot"):
+        ours = gradient_of(fs.Learner(model, ONE_STEP, engine=fs.Engine(path)), episodes)
+    assert_close(ours, gradient_of(fs.Learner(model, ONE_STEP, engine=fs.Engine("plain")), episodes))
+    assert "could not batch" not in caplog.text and "could not compile <" not in caplog.text

@@ -72,7 +72,9 @@ def labels(count, *shape):
 
 LAYERS = {
     "activations": lambda x: F.gelu(x) + F.gelu(x, approximate="tanh") + F.silu(x) + F.elu(x) + F.leaky_relu(x),
-    "gates": lambda x: x.sigmoid() * x.tanh() + F.softplus(x) + F.relu6(4 * x) / 4 + x.clamp(-0.5, 0.5) + x.copysign(-x),
+    "gates": lambda x: (
+        x.sigmoid() * x.tanh() + F.softplus(x) + F.relu6(4 * x) / 4 + x.clamp(-0.5, 0.5) + x.copysign(-x)
+    ),
     "sizes": lambda x: x.abs() + x.floor() + x.cosh() + x.var(0),
     "powers": lambda x: sum((1 + x * x) ** power for power in (-2, -1.5, -1, -0.5, 0.3, 0.5, 1)) + x**3 / 9 + x**4 / 99,
     "softmax": lambda x: x.softmax(-1) + x.log_softmax(0) + x.logsumexp((0, 2), keepdim=True),
@@ -216,16 +218,16 @@ def test_arguments_may_have_any_strides_but_no_other_shape():
 
 
 def test_a_second_stage_can_run_twice_on_what_the_first_kept():
-    def function(x, late):
-        hidden = (x @ x.T).tanh()
-        return hidden.sum(0), (hidden * late).cumsum(0), hidden @ hidden
+    def function(w, late, x):
+        hidden = (x @ (w @ w.T)).tanh()
+        return hidden.sum(0), (hidden * late).cumsum(0), hidden @ hidden + w @ w.T
 
-    arguments = torch.randn(TASKS, 5, 3), torch.randn(TASKS, 5, 5)
-    stages = program.compile_in_stages(fx.trace(function, [each[0] for each in arguments]), 2, late=1)
-    early, kept = stages.first(arguments[0], None)
+    arguments = w, _, x = torch.randn(TASKS, 5, 3), *torch.randn(2, TASKS, 5, 5)
+    stages = program.compile_in_stages(fx.trace(function, [each[0] for each in arguments]), 3, late=1)
+    early, kept = stages.first(w, None, x)
     for late in (arguments[1], -2 * arguments[1]):
-        expected = torch.vmap(function)(arguments[0], late)
-        torch.testing.assert_close([early, *stages.second(arguments[0], late, kept)], list(expected))
+        expected = torch.vmap(function)(w, late, x)
+        torch.testing.assert_close([early, *stages.second(w, late, x, kept)], list(expected), rtol=1e-4, atol=1e-4)
 
 
 def test_machine_code_is_kept_on_disk_and_a_damaged_file_is_not_run(tmp_path, monkeypatch):

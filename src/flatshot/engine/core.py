@@ -198,7 +198,10 @@ def _chunk_size(task_bytes: float, tasks: int, device: torch.device, *, is_compi
     if device.type == "cuda":
         budget = torch.cuda.get_device_properties(device).total_memory * _GPU_MEMORY_SHARE
     elif is_compiled:  # It takes one task at a time anyway, and shares a small step among threads by itself.
-        budget, threads = _MOST_BYTES_REPLAYED, 1 if tasks * task_bytes < _MOST_BYTES_REPLAYED else torch.get_num_threads()
+        budget, threads = (
+            _MOST_BYTES_REPLAYED,
+            1 if tasks * task_bytes < _MOST_BYTES_REPLAYED else torch.get_num_threads(),
+        )
     else:
         threads = max(1, min(torch.get_num_threads(), int(tasks * task_bytes / _BYTES_WORTH_A_THREAD)))
     rounds = math.ceil(tasks / max(1, int(budget / task_bytes)) / threads)

@@ -42,7 +42,7 @@ class StandIns(TorchFunctionMode):
         }
         if fused:
             self._table |= Blocks(statistics, folded).stand_ins() | {Tensor.view: _view}
-            self._table[F.adaptive_avg_pool2d] = _adaptive_avg_pool2d
+            self._table |= {F.adaptive_avg_pool1d: _adaptive_avg_pool1d, F.adaptive_avg_pool2d: _adaptive_avg_pool2d}
         self._table[torch.batch_norm] = partial(_reordered, self._table[F.batch_norm])
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,6 +118,11 @@ def _adaptive_avg_pool2d(input: Tensor, output_size: Any) -> Tensor:
     if output_size in (1, (1, 1), [1, 1]):
         return input.mean((-2, -1), keepdim=True)
     return F.adaptive_avg_pool2d(input, output_size)
+
+
+def _adaptive_avg_pool1d(input: Tensor, output_size: Any) -> Tensor:
+    size = output_size if isinstance(output_size, int) else output_size[0]
+    return _adaptive_avg_pool2d(input.unsqueeze(-2), (1, size)).squeeze(-2)
 
 
 def _view(x: Tensor, *shape: Any, **named: Any) -> Tensor:

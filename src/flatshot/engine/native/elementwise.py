@@ -63,7 +63,10 @@ OF_FLOATS: Table = {
     aten.erf: functions.erf,
     aten.cosh: lambda x: (functions.exp(x) + functions.exp(-x)) * 0.5,
     aten.sigmoid: lambda x: 1 / (1 + functions.exp(-x)),
-    **{getattr(aten, name): partial(from_library, name) for name in ("log", "log1p", "expm1", "sin", "cos", "pow")},
+    **{
+        getattr(aten, name): partial(from_library, name)
+        for name in ("log", "log1p", "expm1", "sin", "cos", "sinh", "pow")
+    },
 }
 """Here and in the next two, the operands take the result's dtype."""
 OF_NUMBERS: Table = {

@@ -31,7 +31,22 @@ def split(steps: Sequence[Step], late: Collection[Buffer]) -> tuple[list[Step], 
     return first, second
 
 
-def handed_on(first: Sequence[Step], second: Sequence[Step]) -> list[Buffer]:
+def with_their_inputs(steps: Sequence[Step], spare: Sequence[Step]) -> list[Step]:
+    """`steps`, each just after those of the `spare` ones that it needs."""
+    writers, ordered = {buffer: step for step in spare for buffer in step.written}, dict[Step, None]()
+
+    def take(step: Step) -> None:
+        for buffer in step.buffers:
+            if (writer := writers.get(buffer, step)) is not step and writer not in ordered:
+                take(writer)
+        ordered[step] = None
+
+    for step in steps:
+        take(step)
+    return list(ordered)
+
+
+def handed_on(first: Collection[Step], second: Sequence[Step]) -> list[Buffer]:
     written = {buffer for step in first for buffer in step.written}
     return list(dict.fromkeys(buffer for step in second for buffer in step.buffers if buffer in written))
 

@@ -40,11 +40,18 @@ def compile(module: fx.GraphModule, per_task: int) -> Compiled:
 
 
 def compile_in_stages(module: fx.GraphModule, per_task: int, late: int) -> Stages:
-    """For a graph whose first result does not depend on argument number `late`. The first stage does not read that."""
+    """For a graph whose first result does not depend on argument number `late`. The first stage does not read that.
+
+    Its first argument is the weights.
+    """
     lowered, linker = lower(module), Linker()
     arguments, (early_output, *late_outputs) = _arguments(lowered.inputs, per_task), lowered.outputs
     early, later = placement.split(lowered.steps, [each.buffer for each in (lowered.inputs[late], *late_outputs)])
-    whole = placement.gather(placement.handed_on(early, later))
+    # What comes from the weights alone is quickly made again, and in a wide network would be most of what is kept.
+    of_weights, _ = placement.split(early, [each.buffer for each in (*lowered.inputs[1:], early_output)])
+    later = placement.with_their_inputs(later, of_weights)
+    handed_on = placement.handed_on(set(early) - set(of_weights), later)
+    early, whole = placement.needed(early, [early_output.buffer, *handed_on]), placement.gather(handed_on)
     kept = Array((whole.nbytes,), (1,), torch.int8, whole)
     first = Compiled(linker, early, arguments, [early_output, kept], lowered.constants)
     second = Compiled(linker, later, [*arguments, Argument(-1, True, kept)], late_outputs, lowered.constants)

@@ -22,7 +22,7 @@ from flatshot.engine.native.values import Index, Value, as_value
 # Where the polynomials are evaluated, for each side of a tile. The usual ±1 and ±2 round several times worse.
 _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # What a transform costs for each number that it gives, in multiply-adds of a matrix product.
-_MAP_COST, _WEIGHT_COST = 8, 12
+_MAP_COST, _WEIGHT_COST = 8, 20
 _TILES_AT_ONCE = 24
 
 

@@ -42,15 +42,13 @@ def require_same_batched(
 def require_same_compiled(program: Program, graph: fx.GraphModule, arguments: Sequence[Tensor], per_task: int) -> None:
     """On the last task. A compiled program takes its tasks one at a time, and all alike."""
     results = program(*(each[-1:] for each in arguments[:per_task]), *arguments[per_task:])
-    results, last = [result[0] for result in results], select(arguments, per_task, -1)
-    if not _agree(results, lower(graph)(*last)):
-        check_up_to_rounding(graph, last)(results)
+    check_up_to_rounding(graph, select(arguments, per_task, -1))([result[0] for result in results])
 
 
 def check_up_to_rounding(
     graph: fx.GraphModule, arguments: Sequence[Tensor], weights: Collection[int] = (0,)
 ) -> Callable[[Sequence[Tensor]], None]:
-    """A function that raises unless it is given the results of `graph`, which runs only for the first call.
+    """A function that raises unless it is given the results of `graph`, which is run no more than it must be.
 
     Other kernels round differently, which can flip a pooling choice. Nudging the arguments that are numbered
     in `weights` shows what that does.
@@ -62,17 +60,20 @@ def check_up_to_rounding(
                 noise = 2 * prng.uniform(torch.tensor(0, device=each.device), *each.shape).to(each) - 1
             yield each * (1 + share * noise) if number in weights else each
 
+    values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
+    dtypes = {each.dtype for each in values if each.is_floating_point()}
+    nudge = tolerance(max(dtypes, key=lambda dtype: torch.finfo(dtype).eps))
+
     @functools.cache
-    def allowances() -> list[tuple[Tensor, float, Tensor | float]]:
-        values = tensors_in([node.meta.get("val") for node in graph.graph.nodes])
-        dtypes = {each.dtype for each in values if each.is_floating_point()}
-        nudge = tolerance(max(dtypes, key=lambda each: torch.finfo(each).eps))
-        runs = zip(*(graph.forward(*nudged(sign * nudge)) for sign in (0, 1, -1)), strict=True)
-        return [(theirs, nudge, sum((each - theirs).norm() for each in near)) for theirs, *near in runs]
+    def results_at(share: float) -> Sequence[Tensor]:
+        return lower(graph)(*nudged(share))
 
     def require_right(results: Sequence[Tensor]) -> None:
-        if not all(_are_close(ours, *allowed) for ours, allowed in zip(results, allowances(), strict=True)):
-            raise RuntimeError("it disagrees with the trace that it was made from")
+        if all(_are_close(*pair, nudge) for pair in zip(results, results_at(0), strict=True)):
+            return
+        for ours, theirs, *near in zip(results, *map(results_at, (0, nudge, -nudge)), strict=True):
+            if not _are_close(ours, theirs, nudge, slack=sum((each - theirs).norm() for each in near)):
+                raise RuntimeError("it disagrees with the trace that it was made from")
 
     return require_right
 
