@@ -181,10 +181,9 @@ VARIANTS = {
     "flatshot": {},
     "flatshot, fit": {"call": "fit"},
     "flatshot, step": {"call": "step"},
-    "flatshot, step, no compiler": {"call": "step", "engine": {"autotune": False}},
+    "flatshot, step, not compiled": {"call": "step", "engine": {"autotune": False}},
     "flatshot, not autotuned": {"engine": {"autotune": False}},
-    "flatshot, bf16": {"engine": {"precision": "bf16"}},
-    "flatshot, compiled": {"engine": {"path": "compiled"}},
+    "flatshot, bf16": {"engine": {"precision": "bf16", "autotune": torch.cuda.is_available()}},
     "flatshot, support norm": {"norm": "support"},
     "flatshot, with co-learner": {"settings": {"co_learner": 1.0}},
     "flatshot, plain path": {"engine": {"path": "plain", "autotune": False}},
@@ -194,9 +193,8 @@ VARIANTS = {
 def set_up(contender: str, precision: str, model: nn.Module, episodes: fs.Episodes, *rest) -> Step:
     """With float32 products at this `precision` in every library, for the rest of the process."""
     if contender in VARIANTS:
-        # On a GPU a long `fit` autotunes, and a few timed steps would not.
-        autotune = episodes.support_y.is_cuda or None
-        engine = {"precision": precision, "autotune": autotune} | VARIANTS[contender].get("engine", {})
+        # A long `fit` compiles or autotunes, and a few timed steps would not.
+        engine = {"precision": precision, "autotune": True} | VARIANTS[contender].get("engine", {})
         return flatshot(model, episodes, *rest, **VARIANTS[contender] | {"engine": fs.Engine(**engine)})
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
