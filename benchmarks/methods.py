@@ -200,7 +200,7 @@ def main() -> None:
         if reason := reason_to_skip(preset.method):
             print(f"skipped {name}: {reason}", file=sys.stderr)
             continue
-        learner, times = fs.Learner(WORK.model(), name, norm="transductive"), ([], [])
+        learner, times = fs.Learner(WORK.model(), name, norm="transductive", engine=fs.Engine("compiled")), ([], [])
         for _ in range(4):
             for step, spent in zip((fs.Learner.backward, plain_step), times, strict=True):
                 start = time.perf_counter()

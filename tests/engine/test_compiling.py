@@ -78,6 +78,18 @@ def test_a_long_fit_is_compiled_from_its_first_step_and_a_short_one_never(compil
     assert seen == [False] * 3 + [True] * 4
 
 
+@pytest.mark.parametrize("name", ["dgs-maml", "proto-maml"])
+def test_a_predictor_compiles_a_long_adaptation_and_answers_the_same(name, compiled_calls, monkeypatch):
+    model, episodes = make("conv-blocks")
+    learner, answers = fs.Learner(model, fs.method(name, inner_steps=2)), []
+    for threshold in (10**9, 0):
+        assert not compiled_calls
+        monkeypatch.setattr(policy, "_BYTES_THAT_PAY_ON_A_CPU", threshold)
+        answers.append(learner.adapt(episodes.support_x[0], episodes.support_y[0]).predict_proba(episodes.query_x[0]))
+    assert compiled_calls
+    torch.testing.assert_close(*answers)
+
+
 def test_only_work_that_repays_it_is_compiled(two_threads):
     step, default = policy._BYTES_THAT_PAY_ON_A_CPU / 100, policy.Policy(None, "full")
 

@@ -163,7 +163,7 @@ class Assignment:
         is_small = keys.is_cpu and share is None and chunk >= tasks and tasks * task_bytes < _MOST_BYTES_REPLAYED
         constants = {name: tensor.detach() for name, tensor in self._constants.items()}
         inputs = Inputs(episodes.support, episodes.query, keys, constants, episodes.context, members)
-        return Workload(self._partition, inputs, chunk, runner, survey, engine.precision, share, is_small)
+        return Workload(self._partition, inputs, chunk, runner, survey, engine.precision, share, is_small, task_bytes)
 
     def _begin(self, episodes: Episodes, keys: Tensor, *, autotunes: bool) -> tuple[Runner, Survey]:
         def probe_of(network: Network) -> Probe:

@@ -65,6 +65,8 @@ class Workload:
     """This rank's tasks, if other ranks compute the rest."""
     is_small: bool = False
     """Whether it is one chunk on a CPU, and so small that Python takes much of its time."""
+    task_bytes: float = 0
+    """Of one task's activations and weights."""
     replay: Replay | None = field(default=None, init=False)
     """Set by `run`, if that did nothing but replay."""
 

@@ -9,11 +9,12 @@ from torch import Tensor
 from flatshot.core.episodes import Episodes, Examples, Nested, map_tensors
 from flatshot.core.turns import Turns
 from flatshot.engine import Engine, Loss, Network
+from flatshot.engine.autotuning.policy import repays_compiling
 from flatshot.engine.copies import independent_copy
 from flatshot.engine.kernels.norms import Moments, Statistics
 from flatshot.engine.runtime.precision import arithmetic
 from flatshot.methods import Support
-from flatshot.methods.adaptable import Adaptable
+from flatshot.methods.adaptable import Adaptable, Prepared
 from flatshot.methods.adaptation import AfterAdapting
 from flatshot.methods.meta_model import MetaModel, Outputs
 from flatshot.methods.objectives import HeadStart, Prediction
@@ -65,7 +66,7 @@ class Adapted:
 
 
 def own_copy(adaptable: Adaptable) -> Adaptable:
-    """With layers of its own, a norm that keeps queries apart, and no tracing, which one task never repays."""
+    """With layers of its own, a norm that keeps queries apart, and no tracing, which one task seldom repays."""
     meta_model, loss = independent_copy((adaptable.meta_model, adaptable.loss))
     norm = "running" if adaptable.norm == "running" else "support"
     return replace(adaptable, meta_model=meta_model, loss=loss, norm=norm, engine=Engine("plain"))
@@ -79,8 +80,7 @@ def as_episode(x: Nested, y: Tensor) -> Episodes:
 
 def adapt_to(own: Adaptable, x: Nested, y: Tensor, *, by_co_learner: bool = False) -> Adapted:
     """Run the inner loop on one support set. `own` comes from `own_copy`, and the result keeps its layers."""
-    # As in training, a model that reads weights from elsewhere is refused: those would be the learner's, unadapted.
-    problem, workload, theta = own.prepare(as_episode(x, y), training=False, trains=True)
+    problem, workload, theta = _prepared(own, as_episode(x, y))
     rows, shared = workload.rows(AfterAdapting(problem, own.method.steps_at_test, None), theta)
     weights = workload.network.tensors | problem.partition.shared.unflatten(shared[0])
     weights |= problem.partition.adapted.unflatten(rows[0])
@@ -99,6 +99,15 @@ def adapt_to(own: Adaptable, x: Nested, y: Tensor, *, by_co_learner: bool = Fals
     elif own.method.is_metric and features is not None:
         support |= {"features": features, "classes": y.to(features.device)}
     return replace(adapted, support=support)
+
+
+def _prepared(own: Adaptable, episode: Episodes) -> Prepared:
+    # As in training, a model that reads weights from elsewhere is refused: those would be the learner's, unadapted.
+    prepared, steps = own.prepare(episode, training=False, trains=True), own.method.steps_at_test
+    if not (prepared.theta.is_cpu and repays_compiling(steps, prepared.workload.task_bytes)):
+        return prepared
+    with (engine := Engine()).autotuning.planning(steps):
+        return replace(own, engine=engine).prepare(episode, training=False, trains=True)
 
 
 def output_shape(own: Adaptable, x: Nested) -> list[int]:

@@ -48,7 +48,7 @@ class Policy:
         self._calls[work] += 1
         calls = math.inf if self._autotune else self._planned.get(trains, self._calls[work])
         uses_threads = task_bytes < _BYTES_TOO_FEW_TO_SHARE or torch.get_num_threads() <= _MOST_THREADS_A_TASK * tasks
-        return uses_threads and calls * max(tasks * task_bytes, _LEAST_BYTES_ON_A_CPU) >= _BYTES_THAT_PAY_ON_A_CPU
+        return uses_threads and repays_compiling(calls, tasks * task_bytes)
 
     def applies_to(self, work: Hashable) -> bool:
         return bool(self._autotune) or work in self._worth_it
@@ -62,6 +62,10 @@ class Policy:
         if pays := calls * max(activations, _LEAST_BYTES_OF_A_STEP) >= _BYTES_THAT_PAY:
             self._worth_it.add(work)
         return pays
+
+
+def repays_compiling(calls: float, bytes_each: float) -> bool:
+    return calls * max(bytes_each, _LEAST_BYTES_ON_A_CPU) >= _BYTES_THAT_PAY_ON_A_CPU
 
 
 def has_machine_code(device: torch.device, precision: str) -> bool:
