@@ -90,11 +90,11 @@ def test_a_predictor_compiles_a_long_adaptation_and_answers_the_same(name, compi
     torch.testing.assert_close(*answers)
 
 
-def test_only_work_that_repays_it_is_compiled(two_threads):
+def test_only_work_that_repays_it_is_compiled():
     step, default = policy._BYTES_THAT_PAY_ON_A_CPU / 100, policy.Policy(None, "full")
 
-    def compiles(work, tasks=1, trains=True, own=default, device=CPU):
-        return own.compiles(work, tasks, step / tasks, device, trains=trains)
+    def compiles(work, trains=True, own=default, device=CPU):
+        return own.compiles(work, step, device, trains=trains)
 
     assert [compiles("own loop") for _ in range(101)].index(True) == 99
     with default.planning(99):
@@ -103,12 +103,10 @@ def test_only_work_that_repays_it_is_compiled(two_threads):
         assert compiles("long") and not compiles("long", device=torch.device("cuda"))
         with default.planning(99, trains=False):
             assert not any(compiles("validation", trains=False) for _ in range(200))
-        torch.set_num_threads(4)
-        assert not compiles("one large task") and compiles("two", tasks=2)
     for other in (policy.Policy(False, "full"), policy.Policy(None, "bf16")):
         with other.planning(10**6):
-            assert not compiles("long", tasks=2, own=other)
-    assert compiles("short", tasks=2, own=policy.Policy(True, "full"))
+            assert not compiles("long", own=other)
+    assert compiles("short", own=policy.Policy(True, "full"))
 
 
 def test_a_net_that_ends_in_a_global_mean_is_compiled(compiled_calls):

@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from flatshot.core import prng
 from flatshot.engine.kernels import first_block
 from flatshot.engine.kernels.convolution import Geometry, derivative
-from flatshot.engine.native import lowering, machine, program, winograd
+from flatshot.engine.native import lowering, machine, program, steps, winograd
 from flatshot.engine.tracing import fx
 
 TASKS = 2
@@ -49,11 +50,21 @@ def check(function, *shapes, dtype=torch.float32, in_pytorch=False, tolerance=3e
     assert bool(run.calls_of_pytorch) == in_pytorch
     exact = [each.double() if each.is_floating_point() else each for each in arguments]
     expected = fx.looped(lambda *given: results_of(function, *given), len(exact))(*exact)
-    for ours, theirs in zip(run(*arguments), expected, strict=True):
+    results = run(*arguments)
+    if not in_pytorch:
+        require_same_bits_from_a_crew(function, arguments, results)
+    for ours, theirs in zip(results, expected, strict=True):
         scale = (1e-12 if dtype == torch.float64 else tolerance) * max(
             1, theirs.double().nan_to_num(0, 0, 0).abs().max()
         )
         torch.testing.assert_close(ours.double(), theirs.double(), rtol=0, atol=scale, equal_nan=True)
+
+
+def require_same_bits_from_a_crew(function, arguments, results):
+    """Three threads share every kernel that allows it, on the last task."""
+    with mock.patch.object(steps, "_WORK_WORTH_SHARING", 1), mock.patch.object(machine, "threads", lambda: 3):
+        shared = compiled(function, *arguments)(*(each[-1:] for each in arguments))
+    torch.testing.assert_close(shared, [each[-1:] for each in results], rtol=0, atol=0, equal_nan=True)
 
 
 def with_two_derivatives(function):
@@ -162,6 +173,11 @@ def test_direct_convolutions_of_any_shape(seed):
 def test_winograds_convolution(side, size, padding, registers, monkeypatch):
     monkeypatch.setattr(winograd, "best_side", lambda *_: side)
     check(*all_three(Geometry((7, 20, *size), (9, 20, 3, 3), [1, 1], padding, [1, 1], 1)))
+
+
+@pytest.mark.parametrize("window", [2, 3])
+def test_a_weight_gradient_that_is_summed_in_parts(window):
+    check(*all_three(Geometry((13, 16, 39, 40), (16, 16, window, window), [1, 1], [1, 1], [1, 1], 1)))
 
 
 def test_winograds_convolution_is_exact_in_float64():

@@ -156,7 +156,7 @@ class Assignment:
         tasks = tasks if share is None else max(1, share.stop - share.start)
         task_bytes = activations + 4 * self._partition.adapted.size
         compiled_so_far, policy, trains = self._compiles, engine.autotuning, self._trains
-        self._compiles = self._always_compiles or policy.compiles(work, tasks, task_bytes, device, trains=trains)
+        self._compiles = self._always_compiles or policy.compiles(work, tasks * task_bytes, device, trains=trains)
         if policy.begins_to_pay(work, tasks * activations, device, trains=trains) or self._compiles != compiled_so_far:
             runner, survey = self._begin(episodes, keys, autotunes=policy.applies_to(work))
         chunk = engine.chunk or _chunk_size(task_bytes, tasks, device, is_compiled=self._compiles)

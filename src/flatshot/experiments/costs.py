@@ -26,7 +26,8 @@ def take_step(experiment: Experiment) -> None:
 def of_a_step(experiment: Experiment) -> float:
     """With the drawing of its episodes."""
     experiment = replace(experiment, training=experiment.training.to(experiment.learner.device))
-    return _median(lambda: take_step(experiment), experiment)
+    with experiment.learner.engine.autotuning.planning(experiment.config.steps):  # It compiles if the run will.
+        return _median(lambda: take_step(experiment), experiment)
 
 
 def of_an_episode(experiment: Experiment) -> float:

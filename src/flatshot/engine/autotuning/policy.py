@@ -17,8 +17,6 @@ _BYTES_THAT_PAY = 2 * 10**12
 _LEAST_BYTES_OF_A_STEP = 10**8
 # The same two for machine code on a CPU, which takes some seconds to make.
 _BYTES_THAT_PAY_ON_A_CPU, _LEAST_BYTES_ON_A_CPU = 10**9, 2 * 10**6
-# Machine code gives a task one thread. Beyond these, PyTorch's kernels make better use of the others.
-_MOST_THREADS_A_TASK, _BYTES_TOO_FEW_TO_SHARE = 3, 2**23
 
 
 class Policy:
@@ -41,14 +39,13 @@ class Policy:
         finally:
             self._planned = before
 
-    def compiles(self, work: Hashable, tasks: int, task_bytes: float, device: torch.device, *, trains: bool) -> bool:
+    def compiles(self, work: Hashable, bytes_each: float, device: torch.device, *, trains: bool) -> bool:
         """Counts a call of `work`. Planned work is decided by its plan alone, and so alike when it is resumed."""
         if self._autotune is False or not has_machine_code(device, self.chooser.precision):
             return False
         self._calls[work] += 1
         calls = math.inf if self._autotune else self._planned.get(trains, self._calls[work])
-        uses_threads = task_bytes < _BYTES_TOO_FEW_TO_SHARE or torch.get_num_threads() <= _MOST_THREADS_A_TASK * tasks
-        return uses_threads and repays_compiling(calls, tasks * task_bytes)
+        return repays_compiling(calls, bytes_each)
 
     def applies_to(self, work: Hashable) -> bool:
         return bool(self._autotune) or work in self._worth_it

@@ -1,6 +1,7 @@
 """Tensors as formulas of an index. Chains of them become one loop, with nothing stored in between."""
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -30,6 +31,10 @@ class Lazy:
         raise NotImplementedError
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def order(self) -> list[int]:
         """The dimensions, from the outermost."""
         return sorted(
@@ -51,7 +56,7 @@ class Lazy:
     def stored_in(self, order: Sequence[int] | None = None) -> "Array":
         """Densely, with its dimensions in this `order` from the outermost, or else in their own."""
         array = Array.empty(self.shape, self.dtype, order)
-        with kernel():
+        with kernel(self.size):
             self.write(array)
         return array
 
@@ -71,7 +76,7 @@ class Lazy:
     def expand(self, shape: Sequence[int]) -> "Lazy":
         if tuple(shape) == self.shape:
             return self
-        source = self.stored if self.cost and math.prod(shape) > math.prod(self.shape) else self
+        source = self.stored if self.cost and math.prod(shape) > self.size else self
         dims = range(len(self.shape) - len(shape), len(self.shape))
         return source.rearranged(shape, [dim if dim >= 0 and self.shape[dim] != 1 else None for dim in dims])
 
@@ -127,6 +132,13 @@ class Array(Lazy):
     @classmethod
     def empty(cls, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] | None = None) -> "Array":
         return cls(tuple(shape), _dense(shape, order), dtype, Buffer(math.prod(shape) * dtype.itemsize))
+
+    @classmethod
+    def scratch(cls, shape: Sequence[int], dtype: torch.dtype) -> "Array":
+        """For one iteration of a kernel's outermost loop."""
+        array = cls.empty(shape, dtype)
+        array.buffer.is_scratch = True
+        return array
 
     def at(self, index: Indices) -> Value:
         return self.buffer.load(self._offset_of(index), self.dtype)
@@ -206,11 +218,11 @@ def _dense(shape: Sequence[int], order: Sequence[int] | None) -> Shape:
 
 def positions(like: Lazy, dims: Sequence[int], *, in_lanes: bool = True) -> Iterator[list[Index]]:
     """Loops over `dims` of `like`, from the outermost, with the last `in_lanes`. The other indices are zero."""
-    outer = dims[:-1] if in_lanes else dims
+    last = dims[-1] if in_lanes and dims else None
+    outer, size = [dim for dim in dims if dim != last and like.shape[dim] != 1], 1 if last is None else like.shape[last]
     for indices in loops([like.shape[dim] for dim in outer]):
-        size = like.shape[dims[-1]] if len(outer) < len(dims) else 1
         for lanes in vectors(size, width_for(size, like.dtype)):
-            index = dict(zip(dims, (*indices, lanes), strict=False))
+            index = dict(zip((*outer, last), (*indices, lanes), strict=True))
             yield [index.get(dim, 0) for dim in range(len(like.shape))]
 
 
@@ -228,6 +240,11 @@ def elementwise(function: Callable[..., Value], dtype: torch.dtype, *operands: L
         return function(*(each.at(index) for each in expanded)).to(dtype)
 
     return Formula(shape, leader.strides, dtype, at, 1 + sum(each.cost for each in expanded))
+
+
+def summed(parts: Array) -> Array:
+    """Over its first dimension."""
+    return (parts if parts.shape[0] == 1 else reduced(parts, [0], operator.add, 0))[0]
 
 
 def reduced(x: Lazy, dims: Sequence[int], combine: Callable[[Value, Value], Value], initial: float) -> Array:
@@ -249,7 +266,7 @@ def reduced(x: Lazy, dims: Sequence[int], combine: Callable[[Value, Value], Valu
         parts = [across_lanes(each.get(), combine) if width > 1 else each.get() for each in totals.values()]
         return reduce(combine, parts) if parts else start
 
-    with kernel():
+    with kernel(x.size):
         kept = [dim for dim in order if dim not in dims]
         for index in positions(x, kept, in_lanes=bool(kept) and kept[-1] == order[-1]):
             result.put(index, total(index, [dim for dim in order if dim in dims]))

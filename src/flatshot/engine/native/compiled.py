@@ -12,7 +12,7 @@ from torch import Tensor
 
 from flatshot.engine.native import linking, machine, placement
 from flatshot.engine.native.arrays import Array, Lazy
-from flatshot.engine.native.steps import FAULT, Buffer, Step, kernel
+from flatshot.engine.native.steps import ALIGNMENT, FAULT, Buffer, Step, kernel
 from flatshot.engine.native.values import Unsupported
 
 # What a call of PyTorch costs: as much as so many batched operators, or the work on so much memory.
@@ -45,6 +45,8 @@ class Compiled:
         given = [*(each.array.buffer for each in self._arguments), *(each.buffer for each in results), *constants]
         self._places, self._room_bytes = placement.place(steps, given)
         self._steps, self._bytes_touched = len(steps), sum(each.nbytes for step in steps for each in step.buffers)
+        self._scratch_bytes = max(step.scratch_bytes for step in steps)
+        self._has_shared_kernels = any(step.shared_loops for step in steps)
         self._unlinked = linker.parts(steps, self._places, room=len(given))
         self.calls_of_pytorch = sum(isinstance(part, Step) for part in self._unlinked)
 
@@ -60,22 +62,20 @@ class Compiled:
     def __call__(self, *arguments: Tensor) -> Sequence[Tensor]:
         leading = arguments[0].shape[: self._has_tasks]
         tasks = leading.numel()
-        threads = self._threads_for(tasks)
+        threads, crew = self._threads_for(tasks)
         results = [_empty(leading + each.shape, each.dtype) for each in self._results]
         tensors = [_readable(arguments[each.number], each, leading) for each in self._arguments]
         tensors += [(result, result.nbytes // tasks) for result in results]
         tensors += [(constant, 0) for constant in self._constants]
-        tensors.append((_empty((threads * self._room_bytes,), torch.int8), self._room_bytes))
-        fault = array.array("q", [0])
-        rows = [(tensor.data_ptr(), step) for tensor, step in tensors]
-        for first, end in ((task, task + 1) for task in range(tasks)) if self.calls_of_pytorch else [(0, tasks)]:
+        tensors += [(_empty((count * size,), torch.int8), size) for count, size in self._rooms(threads, crew)]
+        fault, rows = array.array("q", [0]), [(tensor.data_ptr(), step) for tensor, step in tensors]
+        for some in (range(task, task + 1) for task in range(tasks)) if self.calls_of_pytorch else [range(tasks)]:
             for part in self._parts:
                 if not isinstance(part, Step):
-                    machine.run(
-                        part, array.array("q", linking.table(first, end, fault.buffer_info()[0], rows)), threads
-                    )
+                    table = linking.table(some, fault.buffer_info()[0], crew, machine.start_threads(), rows)
+                    machine.run(part, array.array("q", table), threads)
                 elif part.in_pytorch:
-                    part.in_pytorch(partial(self._memory_of, tensors, first))
+                    part.in_pytorch(partial(self._memory_of, tensors, some.start))
         if fault[0]:
             raise IndexError("a label, or another index in the data, is out of range")
         return results
@@ -85,30 +85,37 @@ class Compiled:
         if self.calls_of_pytorch or self._constants or not self._has_tasks:
             raise Unsupported("only plain machine code can be called from another program")
         tasks = arguments[0].shape[0]
-        threads, (entry,) = self._threads_for(tasks), self._parts
-        assert not isinstance(entry, Step)
+        (threads, crew), (entry,) = self._threads_for(tasks), self._parts
         given = [(_with_dense_rows(arguments[each.number], each.is_per_task), each) for each in self._arguments]
         results = [Array.empty((tasks, *each.shape), each.dtype) for each in self._results]
         addresses = Array.empty((2,), torch.int64)
-        constants[addresses.buffer] = torch.tensor(machine.addresses(entry), device="cpu")
+        constants[addresses.buffer] = torch.tensor([machine.address_of(entry), machine.start_threads()], device="cpu")
         vars(constants[addresses.buffer])["owner"] = self  # The code must last as long as its address is kept.
         with kernel():
             rows = [
                 (own.address(), own.strides[0] * own.dtype.itemsize if each.is_per_task else 0) for own, each in given
             ]
             rows += [(result.address(to_write=True), result.buffer.nbytes // tasks) for result in results]
-            rows.append((Buffer(threads * self._room_bytes).address(to_write=True), self._room_bytes))
-            linking.call(addresses, linking.table(0, tasks, FAULT.address(), rows), threads)
+            rows += [(Buffer(count * size).address(to_write=True), size) for count, size in self._rooms(threads, crew)]
+            table = linking.table(range(tasks), FAULT.address(), crew, addresses.at((1,)), rows)
+            linking.call(addresses.at((0,)), table, threads)
         return results
 
-    def _threads_for(self, tasks: int) -> int:
-        wanted = 1 if self.calls_of_pytorch else min(tasks, tasks * self._bytes_touched // _BYTES_WORTH_A_THREAD)
-        return max(1, min(wanted, machine.threads()))
+    def _threads_for(self, tasks: int) -> tuple[int, int]:
+        """Those that take tasks, and those that share each one's kernels. The result is the same with any."""
+        threads = machine.threads()
+        if self.calls_of_pytorch or (self._has_shared_kernels and threads >= 2 * tasks):
+            return 1, threads
+        return max(1, min(tasks, threads, tasks * self._bytes_touched // _BYTES_WORTH_A_THREAD)), 1
+
+    def _rooms(self, threads: int, crew: int) -> list[tuple[int, int]]:
+        """The rows of the room and of the scratch, and their bytes."""
+        return [(threads, self._room_bytes), (threads * crew, self._scratch_bytes)]
 
     def _memory_of(self, tensors: Sequence[tuple[Tensor, int]], task: int, buffer: Buffer) -> tuple[Tensor, int]:
         number, offset = self._places[buffer]
         tensor, step = tensors[number]
-        row = 0 if number == len(tensors) - 1 else task  # The room has a row for each thread.
+        row = 0 if number == len(tensors) - 2 else task  # The room has a row for each thread.
         return tensor, int(tensor.storage_offset()) * tensor.itemsize + row * step + offset
 
 
@@ -116,8 +123,8 @@ def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """NumPy asks for huge pages, which are quick to fault in. glibc also reuses its blocks better than aligned ones."""
     if (nbytes := math.prod(shape) * dtype.itemsize) <= _MOST_BYTES_FROM_PYTORCH:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    memory = np.empty(nbytes + placement.ALIGNMENT, np.int8)
-    return torch.from_numpy(memory[-memory.ctypes.data % placement.ALIGNMENT :][:nbytes]).view(dtype).view(shape)
+    memory = np.empty(nbytes + ALIGNMENT, np.int8)
+    return torch.from_numpy(memory[-memory.ctypes.data % ALIGNMENT :][:nbytes]).view(dtype).view(shape)
 
 
 def _readable(tensor: Tensor, argument: Argument, leading: torch.Size) -> tuple[Tensor, int]:

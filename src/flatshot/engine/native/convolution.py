@@ -1,16 +1,18 @@
 """Convolution's three kernels. They take and give PyTorch's dimensions, and compute channels last."""
 
+import math
 from typing import Any
 
 from flatshot.engine.kernels.convolution import Geometry
 from flatshot.engine.native import winograd
-from flatshot.engine.native.arrays import Array, Lazy, constant
+from flatshot.engine.native.arrays import Array, Lazy, constant, summed
 from flatshot.engine.native.loops import blocks, loop, loops
-from flatshot.engine.native.products import multiply
+from flatshot.engine.native.products import multiply, parts_for, work_of
 from flatshot.engine.native.steps import kernel
 
 # The pixels whose terms are added to a weight's gradient at once, from the cache.
 _PIXELS_AT_ONCE = 256
+_PIXELS_WORTH_A_PART = 1024
 
 
 def forward(geometry: Geometry, x: Lazy, w: Lazy) -> Any:
@@ -18,7 +20,7 @@ def forward(geometry: Geometry, x: Lazy, w: Lazy) -> Any:
     if side := _tile_side(geometry, shape, x.shape[1]):
         return channels_first(winograd.forward(channels_last(x), w, geometry.padding, shape, side))
     y, windows, filters = Array.empty(shape, x.dtype), patches(geometry, x), as_filters(w)
-    with kernel():
+    with kernel(work_of(y, filters.size // shape[3])):
         multiply(y, windows, filters)
     return channels_first(y)
 
@@ -33,7 +35,7 @@ def input_gradient(geometry: Geometry, w: Lazy, y: Lazy) -> Any:
         return channels_first(winograd.forward(y, turned, padding, (examples, *size, channels), side))
     padded = Array.empty(_padded_shape(geometry), y.dtype)
     windows = _windows(geometry, padded).permute(0, 3, 4, 1, 2, 5)
-    with kernel():
+    with kernel(work_of(y, filters.size // y.shape[3])):
         for example in loop(examples):
             constant(0, padded.shape[1:], y.dtype).write(padded[example])
             for tap in loops(filters.shape[:2]):
@@ -47,13 +49,15 @@ def weight_gradient(geometry: Geometry, x: Lazy, y: Lazy) -> Any:
     if side := _tile_side(geometry, y.shape, x.shape[1]):
         return winograd.weight_gradient(channels_last(x), y, geometry.padding, side).permute(3, 2, 0, 1)
     windows = patches(geometry, x)
-    sums = Array.empty((*windows.shape[3:], y.shape[3]), y.dtype)
-    with kernel():
-        constant(0, sums.shape, y.dtype).write(sums)
-        for example in loop(y.shape[0]):
-            for first, rows in blocks(y.shape[1], max(1, _PIXELS_AT_ONCE // y.shape[2])):
-                correlate(sums, windows[example].narrow(0, first, rows), y[example].narrow(0, first, rows))
-    return as_weights(geometry, sums)
+    in_a_part = math.ceil(y.shape[0] / parts_for(math.prod(y.shape[:3]) / _PIXELS_WORTH_A_PART))
+    parts = Array.empty((math.ceil(y.shape[0] / in_a_part), *windows.shape[3:], y.shape[3]), y.dtype)
+    with kernel(work_of(y, math.prod(windows.shape[3:]))):
+        for start, examples in blocks(y.shape[0], in_a_part):
+            constant(0, parts.shape[1:], y.dtype).write(sums := parts[start // in_a_part])
+            for example in loop(examples):
+                for first, rows in blocks(y.shape[1], max(1, _PIXELS_AT_ONCE // y.shape[2])):
+                    correlate(sums, *(each[start + example].narrow(0, first, rows) for each in (windows, y)))
+    return as_weights(geometry, summed(parts))
 
 
 def correlate(sums: Array, windows: Array, y: Array) -> None:

@@ -1,12 +1,15 @@
 """A kernel's control flow. The body of `for index in loop(n)` is written once, and runs `n` times."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
 from flatshot.engine.native import machine
-from flatshot.engine.native.values import LISTING, Index, Ramp, Value, as_value, emit
+from flatshot.engine.native.values import LISTING, Index, Ramp, Value, Words, as_value, emit, minimum
+
+_MOST_SHARES = 64
 
 
 class Variable:
@@ -27,6 +30,9 @@ class Variable:
 
 def loop(count: Index) -> Iterator[Index]:
     """A `count` that is known only when the kernel runs must be above zero."""
+    if LISTING.get().shares_next_loop:
+        yield from _shared(count)
+        return
     if isinstance(count, int) and count <= 1:
         yield from range(count)
         return
@@ -36,6 +42,19 @@ def loop(count: Index) -> Iterator[Index]:
     yield (index := counter.get())
     counter.set(following := index + 1)
     lines += [f"br {following < count}, label %{label}, label %after{label}", f"after{label}:"]
+
+
+def _shared(count: int) -> Iterator[Index]:
+    """Each thread takes a few iterations at a time, until none is left."""
+    if not count:
+        return
+    listing, at_once = LISTING.get(), math.ceil(count / _MOST_SHARES)
+    listing.shares_next_loop, listing.shared_loops = False, listing.shared_loops + 1
+    with while_true() as stop_unless:
+        stop_unless((first := Words("%job").take(listing.shared_loops) * at_once) < count)
+        for number in loop(minimum(count - first, at_once) if count % at_once else at_once):
+            yield first + number
+    listing.shares_next_loop = True
 
 
 def loops(counts: Sequence[int]) -> Iterator[tuple[Index, ...]]:
@@ -52,7 +71,8 @@ def blocks(count: int, size: int) -> Iterator[tuple[Index, int]]:
     for number in loop(count // size):
         yield number * size, size
     if rest := count % size:
-        yield count - rest, rest
+        for _ in loop(1):  # If the blocks are shared, one thread takes this.
+            yield count - rest, rest
 
 
 def vectors(count: int, width: int) -> Iterator[Index]:

@@ -45,7 +45,7 @@ def lower(module: fx.GraphModule) -> Lowered:
         results = _run(module, inputs, constants, depth=0)
         outputs = [Array.empty(result.shape, result.dtype) for result in results]
         for result, output in zip(results, outputs, strict=True):
-            with kernel(may_be_shared=False):
+            with kernel(output.size, may_have_twin=False):
                 result.write(output)
     wanted = needed(steps.in_order, [output.buffer for output in outputs])
     return Lowered(wanted, steps.declarations, inputs, constants, outputs)

@@ -83,9 +83,14 @@ def run(entry: Entry, table: "array[int]", threads: int) -> None:
         entry(table.buffer_info()[0])
 
 
-def addresses(entry: Any) -> list[int]:
-    """Those that `run` calls: `entry`, and what starts the threads."""
-    return [ctypes.cast(function, ctypes.c_void_p).value or 0 for function in (entry, openmp_team())]
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def start_threads() -> int:
+    """The address of what `run` starts threads with."""
+    return address_of(openmp_team())
 
 
 def machine_code(source: str, target: Processor) -> bytes:

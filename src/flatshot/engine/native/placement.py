@@ -7,8 +7,6 @@ from flatshot.engine.native.steps import FAULT, Buffer, Step
 Places = dict[Buffer, tuple[int, int]]
 """Each buffer's tensor, by its number in a call, and its offset there in bytes."""
 
-ALIGNMENT = 64
-
 
 def needed(steps: Sequence[Step], outputs: Collection[Buffer]) -> list[Step]:
     wanted, kept = set(outputs), []
@@ -56,7 +54,7 @@ def gather(buffers: Sequence[Buffer]) -> Buffer:
     whole = Buffer(0)
     for buffer in buffers:
         buffer.part_of, buffer.offset = whole, whole.nbytes
-        whole.nbytes += _aligned(buffer)
+        whole.nbytes += buffer.aligned_bytes
     return whole
 
 
@@ -77,13 +75,9 @@ def place(steps: Sequence[Step], given: Sequence[Buffer]) -> tuple[Places, int]:
                 for other in sorted(alive, key=offsets.__getitem__):
                     if offset + buffer.nbytes <= offsets[other]:
                         break
-                    offset = max(offset, offsets[other] + _aligned(other))
+                    offset = max(offset, offsets[other] + other.aligned_bytes)
                 offsets[buffer] = offset
                 alive.append(buffer)
         alive = [buffer for buffer in alive if last_step[buffer] is not step]
-    size = max((offset + _aligned(buffer) for buffer, offset in offsets.items()), default=0)
+    size = max((offset + buffer.aligned_bytes for buffer, offset in offsets.items()), default=0)
     return places | {buffer: (len(given), offset) for buffer, offset in offsets.items()}, size
-
-
-def _aligned(buffer: Buffer) -> int:
-    return -(-buffer.nbytes // ALIGNMENT) * ALIGNMENT

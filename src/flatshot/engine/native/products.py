@@ -20,6 +20,9 @@ _ROWS_WORTH_REARRANGING = 20
 _COLUMNS_WORTH_REARRANGING = 128
 # So many multiply-adds are under way at once.
 _IN_FLIGHT = 8
+# So many take as long as one value read or written.
+_TERMS_A_VALUE = 8
+_MOST_PARTS = 16
 
 
 def matrix_product(a: Lazy, b: Lazy) -> Lazy:
@@ -39,10 +42,20 @@ def matrix_product(a: Lazy, b: Lazy) -> Lazy:
         b = b.stored_in()
     if a.strides[-1] != 1 and _is_large(a.shape[-2:], a.dtype) and columns >= _COLUMNS_WORTH_REARRANGING:
         a = a.stored_in()
-    with kernel():
+    with kernel(work_of(product, terms)):
         for index in loops(leading):
             (_dots if by_dots else multiply)(product[index], a[index], b[index])
     return product
+
+
+def work_of(product: Lazy, terms: int) -> float:
+    """As `kernel` counts it."""
+    return product.size * max(1, terms / _TERMS_A_VALUE)
+
+
+def parts_for(worth: float) -> int:
+    """Threads share a long sum in parts. Their number follows from its shape alone, and so does the result."""
+    return min(max(1, int(worth)), _MOST_PARTS)
 
 
 def multiply(product: Array, a: Array, b: Array, *, adds: bool = False) -> None:
@@ -55,7 +68,7 @@ def multiply(product: Array, a: Array, b: Array, *, adds: bool = False) -> None:
                 _panel(product[outer].narrow(1, start, size), a[outer], b.narrow(len(b.shape) - 1, start, size), adds)
         return
     for start, size in blocks(columns, width):
-        packed = Array.empty((*b.shape[:-1], size), b.dtype)
+        packed = Array.scratch((*b.shape[:-1], size), b.dtype)
         for term in loops(b.shape[:-1]):
             for lanes in _registers(0, size, b.dtype):
                 packed.put((*term, lanes), b.at((*term, start + lanes)))

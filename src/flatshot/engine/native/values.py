@@ -30,6 +30,7 @@ class Listing:
         self.variables: list[str] = []
         self.lines: list[str] = []
         self.declarations: set[str] = set()
+        self.shares_next_loop, self.shared_loops = False, 0
 
 
 LISTING: ContextVar[Listing] = ContextVar("listing")
@@ -239,6 +240,31 @@ def call(function: str, *operands: Value) -> Value:
     first = operands[0]
     LISTING.get().declarations.add(f"declare {first.type} @{function}({', '.join([first.type] * len(operands))})")
     return first.like(f"call {first.type} @{function}({', '.join(map(str, operands))})")
+
+
+def as_pointer(address: Index) -> str:
+    return emit(f"inttoptr {as_value(address, torch.int64)} to ptr")
+
+
+class Words:
+    """The int64 values behind a pointer."""
+
+    def __init__(self, pointer: str) -> None:
+        self._pointer = pointer
+
+    def __getitem__(self, number: int) -> Value:
+        return Value(emit(f"load i64, ptr {self._at(number)}"), torch.int64)
+
+    def __setitem__(self, number: int, word: Index) -> None:
+        instruction = f"store {as_value(word, torch.int64)}, ptr {self._at(number)}"
+        LISTING.get().lines.append(instruction)
+
+    def take(self, counter: int) -> Value:
+        """The next number, which no other thread gets."""
+        return Value(emit(f"atomicrmw add ptr {self._at(counter)}, i64 1 monotonic"), torch.int64)
+
+    def _at(self, number: int) -> str:
+        return emit(f"getelementptr i64, ptr {self._pointer}, i64 {number}")
 
 
 def from_lanes(lanes: Sequence[Value]) -> Value:

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from flatshot.engine.native import machine
-from flatshot.engine.native.arrays import Array, Indices, Lazy, constant
+from flatshot.engine.native.arrays import Array, Indices, Lazy, constant, summed
 from flatshot.engine.native.loops import blocks, loop, loops, only_if, vectors
-from flatshot.engine.native.products import multiply
+from flatshot.engine.native.products import multiply, parts_for, work_of
 from flatshot.engine.native.steps import kernel
 from flatshot.engine.native.values import Index, Value, as_value
 
@@ -23,7 +23,7 @@ from flatshot.engine.native.values import Index, Value, as_value
 _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 2), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 # What a transform costs for each number that it gives, in multiply-adds of a matrix product.
 _MAP_COST, _WEIGHT_COST = 8, 20
-_TILES_AT_ONCE = 24
+_TILES_AT_ONCE, _TILES_WORTH_A_PART = 24, 384
 
 
 class _Transforms(NamedTuple):
@@ -62,14 +62,12 @@ def forward(x: Array, w: Lazy, padding: list[int], shape: tuple[int, ...], side:
     """The output, which has this `shape`."""
     transforms, span, (channels, filters) = _transforms(side), side + 2, w.shape[2:]
     weights, w = Array.empty((span, span, channels, filters), x.dtype), w.stored_in()
-    with kernel():
-        for channel in loop(channels):
-            source, target = w.permute(2, 0, 1, 3)[channel], weights.permute(2, 0, 1, 3)[channel]
-            _transform(transforms.weight, source.at, target.put, filters, x.dtype)
+    with kernel(weights.size):
+        _transform_weights(transforms.weight, w, weights)
 
     y, tiles = Array.empty(shape, x.dtype), _Tiles(shape, side)
-    with kernel():
-        for first, count in tiles.in_blocks(_TILES_AT_ONCE):
+    with kernel(work_of(y, channels)):
+        for first, count in _in_blocks(tiles.count, _TILES_AT_ONCE):
             inputs, products = tiles.transformed(x, transforms.input, padding, first, count), tiles.room(y, count)
             for entry in loops((span, span)):
                 multiply(products[entry], inputs[entry], weights[entry])
@@ -82,19 +80,31 @@ def forward(x: Array, w: Lazy, padding: list[int], shape: tuple[int, ...], side:
 def weight_gradient(x: Array, y: Array, padding: list[int], side: int) -> Array:
     """Of ⟨forward(x, w), y⟩."""
     transforms, span, channels, filters = _transforms(side), side + 2, x.shape[3], y.shape[3]
-    w, sums = (Array.empty((size, size, channels, filters), x.dtype) for size in (3, span))
-    tiles = _Tiles(y.shape, side)
-    with kernel():
-        constant(0, sums.shape, x.dtype).write(sums)
-        for first, count in tiles.in_blocks(2 * _TILES_AT_ONCE):
-            inputs = tiles.transformed(x, transforms.input, padding, first, count)
-            outputs = tiles.transformed(y, transforms.output, [0, 0], first, count)
-            for entry in loops((span, span)):
-                multiply(sums[entry], inputs[entry].permute(1, 0), outputs[entry], adds=True)
-        for channel in loop(channels):
-            source, target = sums.permute(2, 0, 1, 3)[channel], w.permute(2, 0, 1, 3)[channel]
-            _transform(transforms.weight.T, source.at, target.put, filters, x.dtype)
-    return w
+    tiles, at_once = _Tiles(y.shape, side), 2 * _TILES_AT_ONCE
+    in_a_part = at_once * math.ceil(tiles.count / parts_for(tiles.count / _TILES_WORTH_A_PART) / at_once)
+    parts = Array.empty((math.ceil(tiles.count / in_a_part), 3, 3, channels, filters), x.dtype)
+    sums = Array.scratch((span, span, channels, filters), x.dtype)
+    with kernel(work_of(y, channels)):
+        for start, size in blocks(tiles.count, in_a_part):
+            constant(0, sums.shape, x.dtype).write(sums)
+            for first, count in _in_blocks(size, at_once):
+                inputs = tiles.transformed(x, transforms.input, padding, start + first, count)
+                outputs = tiles.transformed(y, transforms.output, [0, 0], start + first, count)
+                for entry in loops((span, span)):
+                    multiply(sums[entry], inputs[entry].permute(1, 0), outputs[entry], adds=True)
+            _transform_weights(transforms.weight.T, sums, parts[start // in_a_part])
+    return summed(parts)
+
+
+def _transform_weights(matrix: Any, source: Array, target: Array) -> None:
+    for channel in loop(source.shape[2]):
+        at, put = source.permute(2, 0, 1, 3)[channel].at, target.permute(2, 0, 1, 3)[channel].put
+        _transform(matrix, at, put, source.shape[3], source.dtype)
+
+
+def _in_blocks(tiles: int, size: int) -> Iterator[tuple[Index, int]]:
+    """Few enough at once that their transforms stay in the cache."""
+    return blocks(tiles, tiles if tiles < 1.5 * size else size)
 
 
 class _Tiles:
@@ -102,11 +112,7 @@ class _Tiles:
 
     def __init__(self, shape: tuple[int, ...], side: int) -> None:
         self._side, self._rows, self._columns = side, math.ceil(shape[1] / side), math.ceil(shape[2] / side)
-        self._count = shape[0] * self._rows * self._columns
-
-    def in_blocks(self, size: int) -> Iterator[tuple[Index, int]]:
-        """Few enough at once that their transforms stay in the cache."""
-        return blocks(self._count, self._count if self._count < 1.5 * size else size)
+        self.count = shape[0] * self._rows * self._columns
 
     def corner(self, tile: Index) -> tuple[Index, Index, Index]:
         row = tile // self._columns
@@ -115,7 +121,7 @@ class _Tiles:
     def room(self, like: Array, count: int) -> Array:
         """`[span, span, count, channels]`. A spare tile keeps the entries out of each other's cache lines."""
         span = self._side + 2
-        return Array.empty((span, span, count | 1, like.shape[3]), like.dtype).narrow(2, 0, count)
+        return Array.scratch((span, span, count | 1, like.shape[3]), like.dtype).narrow(2, 0, count)
 
     def transformed(self, maps: Array, matrix: Any, padding: list[int], first: Index, count: int) -> Array:
         overlap, (examples, _, _, channels) = matrix.shape[1] - self._side, maps.shape
@@ -146,7 +152,7 @@ def _transform(
 ) -> None:
     """M t Mᵀ for each channel of a tile t, which is `[rows, columns, channels]`."""
     (wide, narrow), width = matrix.shape, machine.lanes(dtype)
-    half = Array.empty((wide, narrow, channels), dtype)
+    half = Array.scratch((wide, narrow, channels), dtype)
     for column in loop(narrow):
         for lanes in vectors(channels, width):
             for row, value in enumerate(_apply(matrix, [at((row, column, lanes)) for row in range(narrow)])):
