@@ -10,12 +10,12 @@ import torch
 import flatshot as fs
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-MEMBERS, STEPS = 8, 200
+MEMBERS, STEPS = 8, 1000
 
 
 def learner(seed: int) -> fs.Learner:
     method = fs.method("dgs-maml", inner_lr=0.01, inner_steps=1, delta=0.001 * (seed + 1))
-    return fs.Learner(fs.models.mlp().to(DEVICE), method, seed=seed)
+    return fs.Learner(fs.models.mlp().to(DEVICE), method, seed=seed, engine=fs.Engine(autotune=True))
 
 
 def milliseconds(trainer: fs.Learner | fs.Population, meta_batch: int) -> float:
@@ -31,4 +31,4 @@ if __name__ == "__main__":
     for tasks in (4, 25):
         alone = milliseconds(learner(0), tasks)
         together = milliseconds(fs.Population([learner(seed) for seed in range(MEMBERS)]), tasks)
-        print(f"| {tasks} | {alone:.1f} | {together:.1f} | {together / alone:.1f}× |")
+        print(f"| {tasks} | {alone:.2f} | {together:.2f} | {together / alone:.1f}× |")

@@ -215,7 +215,7 @@ class Config:
     )
     autotune: bool | None = _setting(
         ENGINE,
-        "Time this device's kernels, and take the fastest. Default: on a GPU, if it pays.",
+        "Compile on a CPU, or time a GPU's kernels and take the fastest. Default: if it pays.",
         MAY_CHANGE,
         REPRODUCE,
         SAME_CELL,
