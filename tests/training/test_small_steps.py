@@ -204,3 +204,31 @@ def test_adams_step_is_pytorchs_and_runs_the_users_hooks(options):
         optimizers[1].step()
     assert hooked and optimizers[0].param_groups[0]["lr"] == 0.001
     assert_same_bits(*((each.param_groups[0]["params"], each.state_dict()["state"]) for each in optimizers))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.t().contiguous().t(),
+        lambda weight: weight.repeat(1, 2)[:, :4],
+        lambda weight: weight.repeat(3, 1),
+        torch.Tensor.double,
+    ],
+    ids=["transposed", "with gaps", "larger", "float64"],
+)
+def test_the_default_optimiser_follows_a_weight_whose_memory_changes(change):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(4, 2, bias=False))
+    learner, weight = fs.Learner(model, fs.method("maml", inner_steps=1), engine=fs.Engine("plain")), model[1].weight
+    x, y = torch.randn(2, 1, 2, 4), torch.tensor([[0, 1]])
+    learner.step(episodes := fs.Episodes(x[0], y, x[1], y))
+    earlier = copy.deepcopy(learner.optimizer.state_dict())
+    weight.data = change(weight.data)
+    unfused = torch.optim.Adam([expected := nn.Parameter(weight.detach().contiguous().clone())])
+    if weight.shape == (2, 4):
+        unfused.load_state_dict(unfused.state_dict() | {"state": earlier["state"]})
+    for _ in range(2):
+        learner.step(episodes)
+        expected.grad = weight.grad.contiguous()
+        unfused.step()
+    torch.testing.assert_close(weight, expected)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -37,6 +38,11 @@ class OuterOptimizer:
 
     def keep_whole(self, tensors: Mapping[str, Tensor]) -> None:
         """Follow any parameter among these that is new or unfrozen, or refuse it if the user's optimiser lacks it."""
+        self._hold_new_parameters(tensors)
+        if self._optimizer is not None and not self.is_users_own:
+            _follow_layouts(self._optimizer)
+
+    def _hold_new_parameters(self, tensors: Mapping[str, Tensor]) -> None:
         known = set(map(id, self._trainable_so_far))
         if known.issuperset([id(tensor) for tensor in tensors.values() if tensor.requires_grad]):
             return
@@ -88,6 +94,29 @@ def _follow(optimizer: Optimizer, parameters: list[nn.Parameter]) -> None:
     for dropped in set(group["params"]) - set(parameters):
         optimizer.state.pop(dropped, None)
     group["params"] = parameters
+
+
+def _follow_layouts(optimizer: Optimizer) -> None:
+    """A fused step walks the memory of a parameter and of its moments unchecked, and `.to()` or `.data` changes it."""
+    if not optimizer.defaults.get("fused"):
+        return
+    states = {id(parameter): state for parameter, state in optimizer.state.items()}  # A tensor's hash is slow.
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if not parameter.is_contiguous() and torch.empty_like(parameter).stride() != parameter.stride():
+                group["fused"] = False  # Its memory has gaps.
+            state = states.get(id(parameter), {})
+            moment = next((value for name, value in state.items() if name != "step"), None)
+            if moment is None or _layout(moment) == _layout(parameter):
+                continue
+            if moment.shape != parameter.shape:
+                state.clear()
+            for name, value in state.items():
+                state[name] = value.to(parameter.device) if name == "step" else torch.empty_like(parameter).copy_(value)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _require_held(optimizer: Optimizer, added: dict[str, nn.Parameter]) -> None:
