@@ -96,20 +96,13 @@ class Batch:
         )
         return result
 
-    def _run(
-        self,
-        derivative: Derivative,
-        objective: TaskFunction,
-        draw: int,
-        adapted: Tensor,
-        shared: Tensor,
-        *vector: Tensor,
-    ) -> Sequence[Tensor]:
-        traced, call = self._call(derivative, objective, draw, adapted, shared, *vector)
+    def _run(self, derivative: Derivative, objective: TaskFunction, draw: int, *tensors: Tensor) -> Sequence[Tensor]:
+        """`tensors` are the two weights, and then any cotangent."""
+        traced, call = self._call(derivative, objective, draw, *tensors)
         with torch.no_grad():
             if traced is not None and (program := traced.programs.find(call)):
                 return call_whole(program, *call.arguments)
-            plain = partial(self._for_one_task, derivative, objective, len(vector), None)
+            plain = partial(self._for_one_task, derivative, objective, len(tensors) - 2, None)
             return looped(plain, call.per_task)(*call.arguments)
 
     def _in_stages(self, objective: TaskFunction, weights: Weights, draw: int) -> tuple[Program, Program] | None:
@@ -132,14 +125,9 @@ class Batch:
         return gradient, hessian_vector
 
     def _call(
-        self,
-        derivative: Derivative,
-        objective: TaskFunction,
-        draw: int,
-        adapted: Tensor,
-        shared: Tensor,
-        *vector: Tensor,
+        self, derivative: Derivative, objective: TaskFunction, draw: int, *tensors: Tensor
     ) -> tuple[Traced | None, Call]:
+        adapted, shared, *vector = tensors
         arguments = (adapted, self.keys + draw, *vector, *self._per_task, shared, *self._common)
         per_task = len(arguments) - len(self._common) - (shared.ndim == 1)
         traced = self._find(Request(objective, self._needs_graph(derivative)))

@@ -5,6 +5,7 @@ from operator import is_
 from torch import Tensor
 
 from flatshot.core.episodes import Episodes, tensors_in
+from flatshot.core.torch_internals import writes_to
 from flatshot.datasets.tasks import Tasks
 
 _MOST_BYTES, _MOST_EPISODES = 2**28, 1000
@@ -59,4 +60,4 @@ class MetaBatches:
 
 
 def _writes_to(attributes: list[object]) -> list[int]:
-    return [each._version if type(each) is Tensor and not each.is_inference() else 0 for each in attributes]
+    return [writes_to(each) if type(each) is Tensor and not each.is_inference() else 0 for each in attributes]
