@@ -246,7 +246,7 @@ def test_a_second_stage_can_run_twice_on_what_the_first_kept():
         torch.testing.assert_close([early, *stages.second(w, late, x, kept)], list(expected), rtol=1e-4, atol=1e-4)
 
 
-def test_machine_code_is_kept_on_disk_and_a_damaged_file_is_not_run(tmp_path, monkeypatch):
+def test_machine_code_is_kept_on_disk_and_a_file_that_is_damaged_or_anothers_is_not_run(tmp_path, monkeypatch):
     x, made, make = torch.randn(TASKS, 5), [], machine.machine_code
     monkeypatch.setattr(machine, "machine_code", lambda *given: made.append(1) or make(*given))
     for _ in range(2):
@@ -255,6 +255,11 @@ def test_machine_code_is_kept_on_disk_and_a_damaged_file_is_not_run(tmp_path, mo
     (file,) = (tmp_path / "kernels").iterdir()
     file.write_bytes(file.read_bytes()[:-40])
     assert torch.equal(compiled(torch.neg, x)(x)[0], -x) and len(made) == 2
+    file.chmod(0o664)
+    compiled(torch.neg, x)
+    monkeypatch.setattr("os.getuid", lambda: file.stat().st_uid + 1)
+    compiled(torch.neg, x)
+    assert len(made) == 4
 
 
 @pytest.mark.parametrize(

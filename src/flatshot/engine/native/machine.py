@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import hashlib
+import os
+import stat
 import threading
 from array import array
 from collections.abc import Callable
@@ -114,10 +116,11 @@ def _target_machine(target: Processor) -> Any:
 
 
 def _stored(file: Path) -> bytes | None:
-    """A file that is damaged, or still being written, counts as none."""
-    with suppress(OSError):
-        content = file.read_bytes()
-        if hashlib.sha256(code := content[_CHECKSUM_BYTES:]).digest() == content[:_CHECKSUM_BYTES]:
+    """It is about to be run, so a file that is damaged, or that another user could have written, counts as none."""
+    with suppress(OSError), file.open("rb") as stream:
+        status, checksum, code = os.fstat(stream.fileno()), stream.read(_CHECKSUM_BYTES), stream.read()
+        is_own = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if is_own and hashlib.sha256(file.name.encode() + code).digest() == checksum:
             return code
     return None
 
@@ -125,4 +128,6 @@ def _stored(file: Path) -> bytes | None:
 def _store(file: Path, code: bytes) -> None:
     with suppress(OSError):  # It is only compiled again.
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_bytes(hashlib.sha256(code).digest() + code)
+        file.unlink(missing_ok=True)
+        with open(file, "xb", opener=functools.partial(os.open, mode=0o600)) as stream:
+            stream.write(hashlib.sha256(file.name.encode() + code).digest() + code)
