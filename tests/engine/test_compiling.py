@@ -1,5 +1,7 @@
 """When a CPU compiles, and that a learner's answers stay the same."""
 
+import copy
+
 import pytest
 import torch
 from zoo import assert_close, make
@@ -88,6 +90,15 @@ def test_a_predictor_compiles_a_long_adaptation_and_answers_the_same(name, compi
         answers.append(learner.adapt(episodes.support_x[0], episodes.support_y[0]).predict_proba(episodes.query_x[0]))
     assert compiled_calls
     torch.testing.assert_close(*answers)
+
+
+def test_the_members_of_a_compiled_population_end_with_the_bits_that_they_would_have_alone(monkeypatch):
+    monkeypatch.setattr(policy, "_BYTES_THAT_PAY_ON_A_CPU", 4 * policy._LEAST_BYTES_ON_A_CPU)
+    tasks, model = fs.datasets.load("sinusoid").train, fs.models.mlp()
+    members, alone = ([fs.Learner(copy.deepcopy(model), "maml", seed=seed) for seed in (0, 1)] for _ in range(2))
+    fs.Population(members).fit(tasks, 4, meta_batch=2)
+    for member, twin in zip(members, alone, strict=True):
+        torch.testing.assert_close(member.state_dict(), twin.fit(tasks, 4, meta_batch=2).state_dict(), rtol=0, atol=0)
 
 
 def test_only_work_that_repays_it_is_compiled():

@@ -3,7 +3,7 @@
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,9 @@ def fit_together(
         learner.origin, learner.trained_classes = tasks.origin, sorted({*learner.trained_classes, *tasks.classes})
     checkpoints = _checkpoints_for(learners, plan, given)
     steps_in_all = learners[0].steps_taken + plan.steps
-    with checkpoints.held() if checkpoints else nullcontext(), learners[0].engine.autotuning.planning(steps_in_all):
+    with checkpoints.held() if checkpoints else nullcontext(), ExitStack() as plans:
+        for learner in learners:
+            plans.enter_context(learner.engine.autotuning.planning(steps_in_all))
         done = _begin(members, checkpoints, plan, validate)
         _Loop(members, outer_steps, plan, tasks, validate, report, checkpoints).run(done)
 

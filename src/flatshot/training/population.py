@@ -24,7 +24,7 @@ class Population:
     """Learners that differ only in their seeds, first weights, optimisers, `inner_lr`, γ and their parts' floats.
 
     Each keeps its own optimiser state and outer offset, and ends as if it had been trained alone. They are computed as
-    one batch if every part allows that (`Part.takes_rows`), and otherwise in turn.
+    one batch if every part allows that (`Part.takes_rows`) and a CPU does not compile them, and otherwise in turn.
 
     Args:
         members: Each with its own copy of the model.
@@ -63,7 +63,9 @@ class Population:
         leader = max(self.members, key=lambda member: member.steps_taken)
         each = len(episodes) // len(self.members)
         members = list(map(Adaptable.of, self.members))
-        if not (self._can_be_rows and _compute_alike(members, episodes[:1])):
+        # Machine code takes one task at a time, so one batch would save nothing, and would leave the cache.
+        is_compiled = leader.engine.autotuning.compiles("any work", 0, leader.device, trains=True)
+        if is_compiled or not (self._can_be_rows and _compute_alike(members, episodes[:1])):
             return [Step.of(member, episodes[place * each :][:each]) for place, member in enumerate(self.members)]
         problem, workload, theta = Adaptable.of(leader).prepare(episodes, training=True, trains=True, members=members)
         batch = MetaBatch(problem, workload, leader.steps_taken, [member.method for member in self.members])
